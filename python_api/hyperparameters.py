@@ -1,0 +1,97 @@
+"""From a parameter group's keys to checked settings and layouts."""
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+from numbers import Integral
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rgkernels.iteration import make_iteration
+from rgkernels.layout import Layout, flat_layout, matrix_layout
+from rgkernels.operands import Method, Settings, Stage
+from rgkernels.scaling import Multiplier, multiplier
+
+Group = dict[str, Any]
+
+
+def group_settings(group: Group, method: Method) -> Settings:
+    """Check the hyperparameters that `group` holds now; a scheduler may have changed any."""
+    lr, decay = group["lr"], float(group["weight_decay"])
+    if isinstance(lr, Tensor) and lr.numel() != 1:
+        raise ValueError("Tensor lr must be 1-element")
+    # Reading a rate that lives on a GPU would make the step wait for it.
+    if not isinstance(lr, Tensor) or lr.is_cpu:
+        lr = float(lr)
+        if not 0.0 <= lr < math.inf:
+            raise ValueError(f"Learning rate should be >= 0 but is: {lr}")
+    if not 0.0 <= decay < math.inf:
+        raise ValueError(f"weight decay should be >= 0 but is: {group['weight_decay']}")
+    coupled, cautious = not group["decoupled_weight_decay"], bool(group["cautious_weight_decay"])
+    if coupled and cautious:
+        raise ValueError(
+            "cautious_weight_decay masks the decoupled decay, so it needs "
+            "decoupled_weight_decay=True"
+        )
+    if not isinstance(group["seed"], Integral):
+        raise ValueError(f"seed must be an integer, not {group['seed']!r}")
+    _multiplier(group, method)
+    return Settings(
+        method,
+        make_iteration(
+            group["ns_coefficients"], group["ns_steps"], group["eps"], group["precision"]
+        ),
+        lr,
+        decay,
+        check_fraction("momentum", group["momentum"]),
+        bool(group["nesterov"]),
+        coupled,
+        cautious,
+        int(group["seed"]) % 2**64,
+    )
+
+
+def check_fraction(name: str, value: float) -> float:
+    if not value >= 0.0:
+        raise ValueError(f"{name} should be >= 0 but is: {value}")
+    if not value < 1.0:
+        raise ValueError(f"{name} should be < 1, or its average never moves, but is: {value}")
+    return float(value)
+
+
+def group_layout(group: Group, method: Method, shape: torch.Size) -> Layout:
+    """How a parameter of `shape` in `group` divides into matrices."""
+    split = group.get("split")
+    return _layout(
+        shape,
+        _multiplier(group, method),
+        group.get("batch_dims"),
+        tuple(split) if isinstance(split, list) else split,
+        bool(group.get("transposed")),
+        method.polar,
+    )
+
+
+def _multiplier(group: Group, method: Method) -> Multiplier:
+    rule = group["adjust_lr_fn"]
+    return multiplier(
+        rule if rule is None else str(rule), "sign" if method.after == Stage.SIGN else "lmo"
+    )
+
+
+@lru_cache(maxsize=4096)
+def _layout(
+    shape: torch.Size,
+    scale: Multiplier,
+    batch_dims: int | None,
+    split: int | Sequence[int] | None,
+    transposed: bool,
+    needs_matrix: bool,
+) -> Layout:
+    if not needs_matrix and len(shape) < 2:
+        return flat_layout(shape.numel())
+    if not needs_matrix and batch_dims is None:
+        batch_dims = 0
+    return matrix_layout(shape, scale, batch_dims, split, transposed)

@@ -1,0 +1,89 @@
+"""The compiled CPU kernels.
+
+Their polar step multiplies in int16. Where more is asked for (float64, or a `precision` other than
+"auto"), torch's own products do that stage, and the kernels do the rest.
+"""
+
+import sys
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from rgkernels.backends import fallback
+from rgkernels.backends.cpu.extension import kernels, unavailable
+from rgkernels.backends.native import mark_written, settings_row, signs_rows, slot_rows, stack_rows
+from rgkernels.backends.staged import step_in_stages
+from rgkernels.iteration import Iteration
+from rgkernels.operands import Settings, Slot
+
+__all__ = [
+    "apply",
+    "ef21_update",
+    "pack_signs",
+    "polar",
+    "prepare",
+    "step",
+    "unavailable",
+    "unpack_signs",
+]
+
+
+def prepare(slots: Sequence[Slot], settings: Settings) -> None:
+    kernels().prepare(slot_rows(slots), settings_row(settings, 0.0), torch.get_num_threads())
+
+
+def polar(sources: Sequence[Tensor], targets: Sequence[Tensor], iteration: Iteration) -> None:
+    fast, precise = [], []
+    for pair in zip(sources, targets, strict=True):
+        (fast if _in_int16(pair[0], iteration) else precise).append(pair)
+    if fast:
+        rows = (stack_rows(stacks) for stacks in zip(*fast, strict=True))
+        kernels().polar(*rows, iteration[:3], torch.get_num_threads())
+    if precise:
+        fallback.polar([pair[0] for pair in precise], [pair[1] for pair in precise], iteration)
+
+
+def apply(slots: Sequence[Slot], settings: Settings) -> None:
+    row = settings_row(settings, float(settings.lr))
+    kernels().apply(slot_rows(slots), row, torch.get_num_threads())
+    mark_written([slot.param for slot in slots])
+
+
+def step(slots: Sequence[Slot], settings: Settings) -> None:
+    iteration = settings.iteration
+    fused, staged = [], []
+    for slot in slots:
+        fuses = not settings.method.polar or _in_int16(slot.param, iteration)
+        (fused if fuses else staged).append(slot)
+    if fused:
+        row = settings_row(settings, float(settings.lr))
+        mark_written([slot.param for slot in fused])
+        kernels().step(slot_rows(fused), row, iteration[:3], torch.get_num_threads())
+    if staged:
+        step_in_stages(sys.modules[__name__], staged, settings)
+
+
+def ef21_update(estimators: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
+    kernels().ef21_update(stack_rows(estimators), stack_rows(targets), torch.get_num_threads())
+    mark_written(estimators)
+
+
+def pack_signs(
+    sources: Sequence[Tensor],
+    bits: Sequence[Tensor],
+    scales: Sequence[Tensor],
+    keys: Sequence[int],
+) -> None:
+    kernels().pack_signs(signs_rows(sources, bits, scales, keys), torch.get_num_threads())
+
+
+def unpack_signs(
+    bits: Sequence[Tensor], scales: Sequence[Tensor], targets: Sequence[Tensor]
+) -> None:
+    rows = signs_rows(targets, bits, scales, [0] * len(targets))
+    kernels().unpack_signs(rows, torch.get_num_threads())
+
+
+def _in_int16(tensor: Tensor, iteration: Iteration) -> bool:
+    return iteration.precision == "auto" and tensor.dtype is not torch.float64

@@ -1,0 +1,31 @@
+"""Every op in plain torch: it runs on any device, and is what the kernels are tested against."""
+
+import sys
+from collections.abc import Sequence
+
+import torch
+
+from rgkernels.backends.fallback.polar import polar
+from rgkernels.backends.fallback.signs import ef21_update, pack_signs, unpack_signs
+from rgkernels.backends.fallback.stages import apply, prepare
+from rgkernels.backends.staged import step_in_stages
+from rgkernels.operands import Settings, Slot
+
+__all__ = [
+    "apply",
+    "ef21_update",
+    "pack_signs",
+    "polar",
+    "prepare",
+    "step",
+    "unavailable",
+    "unpack_signs",
+]
+
+
+def unavailable(device: torch.device) -> None:
+    return None
+
+
+def step(slots: Sequence[Slot], settings: Settings) -> None:
+    step_in_stages(sys.modules[__name__], slots, settings)

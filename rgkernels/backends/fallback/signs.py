@@ -1,0 +1,50 @@
+"""Signs, the EF21 compressor and one-bit packing in plain torch."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from rgkernels.backends.fallback.rounding import random_bits
+
+
+def sign_(x: Tensor) -> Tensor:
+    """sign(x) in place, but NaN where `x` is not finite: torch's own sign would hide that."""
+    return torch.add(x.sign(), x, alpha=0, out=x)
+
+
+def compress_(stack: Tensor) -> Tensor:
+    """C(Y) = mean|Y| sign(Y) for each matrix, in place."""
+    scale = stack.abs().mean((1, 2), keepdim=True)
+    return stack.sign_().mul_(scale + scale * 0)  # an infinite scale becomes NaN
+
+
+def ef21_update(estimators: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
+    for estimator, target in zip(estimators, targets, strict=True):
+        estimator += compress_((target - estimator).to(estimator.dtype))
+
+
+def pack_signs(
+    sources: Sequence[Tensor],
+    bits: Sequence[Tensor],
+    scales: Sequence[Tensor],
+    keys: Sequence[int],
+) -> None:
+    for source, packed, scale, key in zip(sources, bits, scales, keys, strict=True):
+        scale.copy_(source.abs().mean(dtype=scale.dtype))
+        coin = random_bits(key, 0, len(source), source.device) < 0
+        plus = torch.where(source == 0, coin, source > 0).to(torch.uint8)
+        octets = torch.nn.functional.pad(plus, (0, -len(source) % 8)).view(-1, 8)
+        torch.sum(octets << _bit_places(source.device), 1, dtype=torch.uint8, out=packed)
+
+
+def unpack_signs(
+    bits: Sequence[Tensor], scales: Sequence[Tensor], targets: Sequence[Tensor]
+) -> None:
+    for packed, scale, target in zip(bits, scales, targets, strict=True):
+        plus = (packed.unsqueeze(1) >> _bit_places(packed.device) & 1).flatten()[: len(target)]
+        target.copy_(torch.where(plus.bool(), scale, -scale))
+
+
+def _bit_places(device: torch.device) -> Tensor:
+    return torch.arange(8, dtype=torch.uint8, device=device)

@@ -1,0 +1,90 @@
+"""Which back end runs a tensor's work."""
+
+import importlib
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from rgkernels.backends import Backend
+
+# A compiled back end is named after the type of device that it serves.
+_MODULES = {
+    "torch": "rgkernels.backends.fallback",
+    "cpu": "rgkernels.backends.cpu",
+}
+_forced: ContextVar[str | None] = ContextVar("rgkernels_backend", default=None)
+
+
+@contextmanager
+def use_backend(name: str) -> Iterator[None]:
+    """Force `"torch"`, `"cpu"` or `"cuda"` in this thread, as `RGKERNELS_BACKEND` does for all.
+
+    Work that the back end cannot do raises; it never falls back.
+    """
+    _check_name(name, "use_backend")
+    if name != "torch":
+        _require(name, torch.device(name))
+    token = _forced.set(name)
+    try:
+        yield
+    finally:
+        _forced.reset(token)
+
+
+def backend_for(tensor: Tensor) -> str:
+    """The name of the back end that would run on `tensor`."""
+    return _choose(tensor.device)
+
+
+def backend_on(device: torch.device) -> Backend:
+    """The back end that runs on `device`."""
+    return load_backend(_choose(device))
+
+
+@cache
+def load_backend(name: str) -> Backend:
+    return cast(Backend, importlib.import_module(_MODULES[name]))
+
+
+def why_not(name: str, device: torch.device) -> str | None:
+    """Why back end `name` cannot run on `device`, or None if it can."""
+    if name not in _MODULES:
+        return f"there are no kernels for {device.type} devices"
+    if name not in ("torch", device.type):
+        return f"the tensors are on {device}"
+    return load_backend(name).unavailable(device)
+
+
+def _choose(device: torch.device) -> str:
+    forced = _forced.get() or os.environ.get("RGKERNELS_BACKEND")
+    if forced:
+        _check_name(forced, "RGKERNELS_BACKEND")
+        _require(forced, device)
+        return forced
+    reason = why_not(device.type, device)
+    if reason is None:
+        return device.type
+    _warn_once(f"rgkernels runs on its slower torch fallback, because {reason}.")
+    return "torch"
+
+
+def _check_name(name: str, source: str) -> None:
+    if name not in ("torch", "cpu", "cuda"):
+        raise ValueError(f"{source} takes 'torch', 'cpu' or 'cuda', not {name!r}")
+
+
+def _require(name: str, device: torch.device) -> None:
+    if reason := why_not(name, device):
+        raise RuntimeError(f"The {name!r} back end was requested but cannot run: {reason}.")
+
+
+@cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=2)

@@ -1,0 +1,86 @@
+"""One step of any method over a list of parameters."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+import torch
+
+from rgkernels.backends.staged import buckets
+from rgkernels.dispatch import backend_on
+from rgkernels.operands import FULL_SIZE, WRITTEN, Settings, Slot
+
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+def step(slots: Sequence[Slot], settings: Settings) -> None:
+    """Prepare, polar and apply for checked slots, with any strides and on any devices."""
+    by_device = defaultdict(list)
+    for slot in slots:
+        by_device[slot.param.device].append(slot)
+    backends = {device: backend_on(device) for device in by_device}
+
+    if counters := [slot.step for slot in slots if slot.step is not None]:
+        torch._foreach_add_(counters, 1)
+    for device, local in by_device.items():
+        ready, strided = [], []
+        for slot in local:
+            if not _is_dense(slot):
+                slot = _in_memory_order(slot)
+                if not _is_dense(slot):
+                    strided.append(slot)
+                    continue
+            ready.append(slot)
+        if ready:
+            backends[device].step(ready, settings)
+        for bucket in buckets(strided) if strided else ():
+            with dense_slots(bucket) as copies:
+                backends[device].step(copies, settings)
+
+
+@contextmanager
+def dense_slots(slots: Sequence[Slot]) -> Iterator[list[Slot]]:
+    """`slots` with contiguous tensors; what had to be copied is written back on exit."""
+    copies = [replace(slot) for slot in slots]
+    for copy in copies:
+        for name in FULL_SIZE:
+            if (tensor := getattr(copy, name)) is not None:
+                setattr(copy, name, tensor.contiguous())
+    yield copies
+    for slot, copy in zip(slots, copies, strict=True):
+        for name in WRITTEN:
+            if getattr(slot, name) is not getattr(copy, name):
+                getattr(slot, name).copy_(getattr(copy, name))
+
+
+def _is_dense(slot: Slot) -> bool:
+    return (
+        slot.param.is_contiguous()
+        and slot.grad.is_contiguous()
+        and slot.momentum.is_contiguous()
+        and (slot.estimator is None or slot.estimator.is_contiguous())
+        and (slot.residual is None or slot.residual.is_contiguous())
+    )
+
+
+def _in_memory_order(slot: Slot) -> Slot:
+    """A channels-last convolution as contiguous views.
+
+    That only permutes the matrix's columns, which every stage commutes with, unless the layout or
+    NorMuon's moments tell columns apart.
+    """
+    param, layout = slot.param, slot.layout
+    memory_format = _CHANNELS_LAST.get(param.ndim)
+    if (
+        memory_format is None
+        or not param.is_contiguous(memory_format=memory_format)
+        or (layout.batch, layout.rows, layout.transposed) != (1, len(param), False)
+        or slot.second_moment is not None
+    ):
+        return slot
+    views = replace(slot)
+    for name in FULL_SIZE:
+        if (tensor := getattr(slot, name)) is not None:
+            setattr(views, name, tensor.movedim(1, -1))
+    return views

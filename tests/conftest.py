@@ -1,0 +1,48 @@
+import pytest
+import torch
+
+import rgkernels
+from rgkernels.backends.cpu.extension import instruction_sets
+
+ISAS = ("avx512", "avx_vnni", "avx2", "portable")
+
+
+def _forced(name):
+    """Forces back end `name`, and yields the device to put tensors on."""
+    if name == "cuda" and not torch.cuda.is_available():
+        pytest.skip("no CUDA device")
+    device = torch.device("cuda" if name == "cuda" else "cpu")
+    with rgkernels.use_backend(name):
+        assert rgkernels.backend_for(torch.empty(0, device=device)) == name
+        yield device
+
+
+@pytest.fixture(params=["torch", "cpu", "cuda"])
+def device(request):
+    """Runs the test on each back end."""
+    yield from _forced(request.param)
+
+
+@pytest.fixture(params=["torch", *ISAS, "cuda"])
+def kernel_device(request, monkeypatch):
+    """Runs the test on each back end, and on each instruction set of the CPU's."""
+    name = request.param
+    if name in ISAS:
+        if not instruction_sets().get(name):
+            pytest.skip(f"this processor has no {name}")
+        monkeypatch.setenv("RGKERNELS_CPU_ISA", name)
+        name = "cpu"
+    yield from _forced(name)
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def set_threads():
+    """`torch.set_num_threads`, undone after the test."""
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
