@@ -1,0 +1,55 @@
+// rgkernels._cpu. It includes no torch header, so one build serves every version of torch.
+#include "common/binding.h"
+
+#include "cpu/crew.h"
+#include "cpu/kernels.h"
+
+namespace py = pybind11;
+using namespace rg;
+
+using Slots = const std::vector<SlotRow>&;
+using Stacks = const std::vector<StackRow>&;
+using SignRows = const std::vector<SignsRow>&;
+using IterationRow = std::tuple<std::vector<std::array<double, 3>>, double, double>;
+
+static Iteration read_iteration(const IterationRow& row) {
+  return {std::get<0>(row), std::get<1>(row), std::get<2>(row)};
+}
+
+PYBIND11_MODULE(_cpu, module) {
+  const py::call_guard<py::gil_scoped_release> unlocked;
+  using Isa = const InstructionSet&;
+
+  py::class_<InstructionSet> kernels(module, "Kernels", py::module_local());
+  const auto def = [&](const char* name, auto kernel) { kernels.def(name, kernel, unlocked); };
+  kernels.def_readonly("name", &InstructionSet::name);
+  kernels.def_readonly("supported", &InstructionSet::supported);
+  def("prepare", [](Isa isa, Slots slots, const SettingsRow& settings, int threads) {
+    isa.kernels->prepare(read_matrices(slots), read_settings(settings), threads);
+  });
+  def("polar", [](Isa isa, Stacks from, Stacks to, const IterationRow& iteration, int threads) {
+    isa.kernels->polar(read_stacks(from), read_stacks(to), read_iteration(iteration), threads);
+  });
+  def("apply", [](Isa isa, Slots slots, const SettingsRow& settings, int threads) {
+    isa.kernels->apply(read_matrices(slots), read_settings(settings), threads);
+  });
+  def("step", [](Isa isa, Slots slots, const SettingsRow& settings, const IterationRow& iteration,
+                 int threads) {
+    isa.kernels->step(read_matrices(slots), read_settings(settings), read_iteration(iteration),
+                      threads);
+  });
+  def("ef21_update", [](Isa isa, Stacks estimators, Stacks targets, int threads) {
+    isa.kernels->ef21_update(read_stacks(estimators), read_stacks(targets), threads);
+  });
+  def("pack_signs", [](Isa isa, SignRows signs, int threads) {
+    isa.kernels->pack_signs(read_signs(signs), threads);
+  });
+  def("unpack_signs", [](Isa isa, SignRows signs, int threads) {
+    isa.kernels->unpack_signs(read_signs(signs), threads);
+  });
+
+  module.def("instruction_sets", instruction_sets);
+  module.attr("compiler") = __VERSION__;
+  module.attr("threading") = kThreading;
+  module.attr("workspace_per_thread") = kWorkspacePerThread;
+}

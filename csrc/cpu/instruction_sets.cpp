@@ -1,0 +1,45 @@
+// Which builds of the kernels this processor can run. The flags of each are in setup.py.
+#include "cpu/kernels.h"
+
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
+namespace rg {
+
+#define RG_DECLARE(isa)          \
+  namespace isa {                \
+  extern const Kernels kKernels; \
+  }
+RG_DECLARE(portable)
+
+#ifdef __x86_64__
+RG_DECLARE(avx2)
+RG_DECLARE(avx_vnni)
+RG_DECLARE(avx512)
+
+static bool has_avx_vnni() {
+  unsigned eax, ebx, ecx, edx;
+  return __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax >> 4 & 1);
+}
+#endif
+
+const std::vector<InstructionSet>& instruction_sets() {
+  static const std::vector<InstructionSet> sets = [] {
+    std::vector<InstructionSet> built;
+#ifdef __x86_64__
+    const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+    const bool has_avx512 =
+        __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+        __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
+    built.push_back({"avx512", &avx512::kKernels, has_avx512});
+    built.push_back({"avx_vnni", &avx_vnni::kKernels, has_avx2 && has_avx_vnni()});
+    built.push_back({"avx2", &avx2::kKernels, has_avx2});
+#endif
+    built.push_back({"portable", &portable::kKernels, true});
+    return built;
+  }();
+  return sets;
+}
+
+}  // namespace rg

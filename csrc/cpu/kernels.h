@@ -1,0 +1,52 @@
+// The CPU kernels. Their sources are compiled once for each instruction set, into the namespace
+// rg::RG_ISA, and `table.cpp` lists them.
+#pragma once
+
+#include <array>
+#include <string>
+#include <vector>
+
+#include "common/operands.h"
+
+namespace rg {
+
+struct Iteration {
+  std::vector<std::array<double, 3>> steps;
+  double margin, eps;
+};
+
+struct Kernels {
+  using Matrices = const std::vector<Matrix>&;
+  using Views = const std::vector<Strided>&;
+
+  void (*prepare)(Matrices, const Settings&, int threads);
+  void (*polar)(Views sources, Views targets, const Iteration&, int threads);
+  void (*apply)(Matrices, const Settings&, int threads);
+  void (*step)(Matrices, const Settings&, const Iteration&, int threads);
+  void (*ef21_update)(Views estimators, Views targets, int threads);
+  void (*pack_signs)(const std::vector<Signs>&, int threads);
+  void (*unpack_signs)(const std::vector<Signs>&, int threads);
+};
+
+struct InstructionSet {
+  std::string name;
+  const Kernels* kernels;
+  bool supported;  // by this processor
+};
+
+// Every instruction set that was built, fastest first.
+const std::vector<InstructionSet>& instruction_sets();
+
+#ifdef RG_ISA
+namespace RG_ISA {
+void prepare(Kernels::Matrices, const Settings&, int threads);
+void polar(Kernels::Views sources, Kernels::Views targets, const Iteration&, int threads);
+void apply(Kernels::Matrices, const Settings&, int threads);
+void step(Kernels::Matrices, const Settings&, const Iteration&, int threads);
+void ef21_update(Kernels::Views estimators, Kernels::Views targets, int threads);
+void pack_signs(const std::vector<Signs>&, int threads);
+void unpack_signs(const std::vector<Signs>&, int threads);
+}  // namespace RG_ISA
+#endif
+
+}  // namespace rg

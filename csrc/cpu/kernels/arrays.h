@@ -1,0 +1,84 @@
+// Vectors to and from arrays of any dtype. The dtype is tested at run time: the branch is
+// predicted, and these loops wait for memory anyway.
+#pragma once
+
+#include "cpu/kernels/simd.h"
+
+namespace rg::RG_ISA {
+
+RG_INLINE Floats from_float16(Words half) {
+  const Words body = half & 0x7fffu;
+  const Words rebias = Words{} + (112u << 23);
+  const Words normal = (body << 13) + (body >= 0x7c00u ? rebias + rebias : rebias);
+  const Words subnormal = Words(__builtin_convertvector(Ints(body), Floats) * 0x1p-24f);
+  return Floats((body < 0x400u ? subnormal : normal) | (half & 0x8000u) << 16);
+}
+
+RG_INLINE Words to_float16(Floats x) {
+  const Words body = Words(absolute(x));
+  const Words normal = (body - (112u << 23) + 0xfffu + (body >> 13 & 1u)) >> 13;
+  // Adding 0.5 leaves units of 2^-24, the spacing of the subnormals, in the low bits.
+  const Words subnormal = Words(absolute(x) + 0.5f) & 0x7ffu;
+  const Words beyond = body > 0x7f800000u ? Words{} + 0x7e00u : Words{} + 0x7c00u;
+  const Words half = body >= (143u << 23) ? beyond : body < (113u << 23) ? subnormal : normal;
+  return half | (Words(x) >> 16 & 0x8000u);
+}
+
+RG_INLINE Words to_bfloat16(Floats x) {
+  const Words nearest = (Words(x) + 0x7fffu + (Words(x) >> 16 & 1u)) >> 16;
+  return x == x ? nearest : Words{} + 0x7fc0u;
+}
+
+// T is double for a float64 array, and float for any other.
+template <class T>
+RG_INLINE Vec<T> load(Array array, int64_t at, int count) {
+  if constexpr (std::is_same_v<T, float>) {
+    if (array.dtype != DType::kFloat32) {
+      const Shorts shorts = load_bytes<Shorts>(static_cast<uint16_t*>(array.data) + at, 2 * count);
+      const Words words = __builtin_convertvector(shorts, Words);
+      return array.dtype == DType::kBFloat16 ? Floats(words << 16) : from_float16(words);
+    }
+  }
+  return load(static_cast<const T*>(array.data) + at, count);
+}
+
+// Rounds to nearest.
+template <class T>
+RG_INLINE void store(Array array, int64_t at, Vec<T> value, int count) {
+  if constexpr (std::is_same_v<T, float>) {
+    if (array.dtype != DType::kFloat32) {
+      const Words words = array.dtype == DType::kBFloat16 ? to_bfloat16(value) : to_float16(value);
+      const Shorts shorts = __builtin_convertvector(words, Shorts);
+      return store_bytes(static_cast<uint16_t*>(array.data) + at, shorts, 2 * count);
+    }
+  }
+  store(static_cast<T*>(array.data) + at, value, count);
+}
+
+// Writes new values of a parameter; a 16-bit one is rounded stochastically.
+struct ParameterWriter {
+  Array param;
+  uint32_t key;
+  int64_t position;
+
+  // Returns the values as they were stored.
+  template <class T>
+  RG_INLINE Vec<T> write(int64_t at, Vec<T> value, int count) const {
+    if constexpr (std::is_same_v<T, float>) {
+      if (param.dtype != DType::kFloat32) {
+        const Words random = random_bits(key, lane_numbers() + uint32_t(position + at));
+        value = round_stochastically(value, random, param.dtype);
+      }
+    }
+    store<T>(param, at, value, count);
+    return value;
+  }
+};
+
+// Calls `function` with a float or a double: the type in which `dtype` is computed.
+template <class Function>
+void with_compute_type(DType dtype, const Function& function) {
+  dtype == DType::kFloat64 ? function(double{}) : function(float{});
+}
+
+}  // namespace rg::RG_ISA
