@@ -41,7 +41,7 @@ def polar(
         The same shapes and dtypes.
     """
     iteration = make_iteration(ns_coefficients, ns_steps, eps, precision)
-    inputs = list(x) if isinstance(x, list | tuple) else [x]
+    inputs: list[Any] = list(x) if isinstance(x, list | tuple) else [x]
     outputs = []
     by_device: dict[torch.device, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
     for number, tensor in enumerate(inputs):

@@ -34,7 +34,8 @@ def prepare(slots: Sequence[Slot], settings: Settings) -> None:
 
 
 def polar(sources: Sequence[Tensor], targets: Sequence[Tensor], iteration: Iteration) -> None:
-    fast, precise = [], []
+    fast: list[tuple[Tensor, Tensor]] = []
+    precise: list[tuple[Tensor, Tensor]] = []
     for pair in zip(sources, targets, strict=True):
         (fast if _in_int16(pair[0], iteration) else precise).append(pair)
     if fast:
@@ -52,7 +53,8 @@ def apply(slots: Sequence[Slot], settings: Settings) -> None:
 
 def step(slots: Sequence[Slot], settings: Settings) -> None:
     iteration = settings.iteration
-    fused, staged = [], []
+    fused: list[Slot] = []
+    staged: list[Slot] = []
     for slot in slots:
         fuses = not settings.method.polar or _in_int16(slot.param, iteration)
         (fused if fuses else staged).append(slot)
