@@ -4,21 +4,12 @@
 #include "cpu/kernels/polar.h"
 
 #include <cmath>
-#include <cstdlib>
 
 #include "cpu/kernels/product.h"
 #include "cpu/kernels/thin.h"
 
 namespace rg::RG_ISA {
 namespace {
-
-using Step = std::array<double, 3>;
-
-// A step multiplies the rounding error of R by a^2, so a run must end. This much is safe for any
-// input; it allows three steps of the default schedule and of Polar Express.
-constexpr double kSafeGain = 1200;
-// A run may go on while the error of R, so multiplied, stays under this.
-constexpr double kErrorBudget = 0.15;
 
 // An odd number of cache lines, so that a column does not fall in one cache set.
 int64_t padded_stride(int64_t cols) { return round_up(cols, 16) | 16; }
@@ -74,20 +65,6 @@ struct Symmetric {
                     {x.rest.data, y.diagonal}});
     finish(team, [&](int64_t i) { return (alpha * x.diagonal[i] + beta) * y.diagonal[i] + gamma; });
   }
-
-  // The Frobenius norm of what packing rounded off, which bounds the shift of any eigenvalue.
-  double rounding_error() const {
-    double energy = 0;
-    for (int64_t chunk = 0; chunk < packed.chunks(); ++chunk) {
-      uint32_t* start = packed.chunk_start(chunk);
-      Wide<float> units;
-      for (int64_t panel = 0; panel < packed.panels(); ++panel) {
-        units.add_squares(load(panel_at(start + panel * packed.panel_words()).unit));
-      }
-      energy += units.total() * packed.depth_of(chunk) / 12;
-    }
-    return std::sqrt(energy);
-  }
 };
 
 class GramIteration {
@@ -104,23 +81,15 @@ class GramIteration {
         slab_memory_(arena.take<uint32_t>(slab_words())) {}
 
   // `scale` is a factor of x that has not been applied yet.
-  void run(Team& team, const std::vector<Step>& steps, float scale) {
+  void run(Team& team, const std::vector<Run>& runs, float scale) {
     clear_padding(x_);
-    for (size_t first = 0; first < steps.size(); scale = 1) {
-      form_gram(team, scale * scale);
-      const size_t last = end_of_run(steps, first);
-      for (size_t step = first; step < last; ++step) {
-        const auto [a, b, c] = steps[step];
-        Symmetric& factor = step == first ? q_ : h_;
-        factor.assign(team, r_, r_, float(c), float(b), float(a));
-        if (step > first) q_.assign(team, q_, factor);
-        if (step + 1 < last) {
-          r_.assign(team, r_, factor);
-          r_.assign(team, factor, r_);
-        }
+    for (const Run& run : runs) {
+      const size_t length = is_oblong() ? run.size() : 1;
+      for (size_t first = 0; first < run.size(); first += length, scale = 1) {
+        form_gram(team, scale * scale);
+        form_factor(team, &run[first], length);
+        apply_factor(team, scale);
       }
-      apply_factor(team, scale);
-      first = last;
     }
   }
 
@@ -141,20 +110,6 @@ class GramIteration {
   // Near square, a longer run saves no arithmetic.
   bool is_oblong() const { return 8 * length_ > 9 * size_; }
 
-  size_t end_of_run(const std::vector<Step>& steps, size_t first) const {
-    if (!is_oblong()) return first + 1;
-    static const double budget = getenv("RG_BUDGET") ? atof(getenv("RG_BUDGET")) : kErrorBudget;
-    const auto end_within = [&](double max_gain) {
-      size_t last = first;
-      for (double gain = 1; last < steps.size() && gain <= max_gain; ++last) {
-        gain *= std::max(steps[last][0] * steps[last][0], 2.0);
-      }
-      return last;
-    };
-    const bool finishes = end_within(budget / r_.rounding_error()) == steps.size();
-    return finishes ? steps.size() : end_within(kSafeGain);
-  }
-
   View<float> slab_at(int64_t first) const {
     const int64_t length = std::min(slab_, length_ - first);
     return wide_ ? x_.block(0, first, size_, length) : x_.block(first, 0, length, size_);
@@ -169,6 +124,19 @@ class GramIteration {
       multiply(team, {r_.rest, lines, lines, alpha, true, so_far});
     }
     r_.finish(team, [](int64_t) { return 0.0f; });
+  }
+
+  void form_factor(Team& team, const Step* steps, size_t count) {
+    for (size_t step = 0; step < count; ++step) {
+      const auto [a, b, c] = steps[step];
+      Symmetric& factor = step == 0 ? q_ : h_;
+      factor.assign(team, r_, r_, float(c), float(b), float(a));
+      if (step > 0) q_.assign(team, q_, factor);
+      if (step + 1 < count) {
+        r_.assign(team, r_, factor);
+        r_.assign(team, factor, r_);
+      }
+    }
   }
 
   void apply_factor(Team& team, float alpha) {
@@ -189,6 +157,18 @@ class GramIteration {
   uint32_t* slab_memory_;
 };
 
+// A step multiplies the rounding error of R by a^2, so a run must end before that passes 200.
+std::vector<Run> runs_of(const std::vector<Step>& steps) {
+  std::vector<Run> runs;
+  double gain = INFINITY;
+  for (const Step& step : steps) {
+    if (gain > 200) runs.emplace_back(), gain = 1;
+    runs.back().push_back(step);
+    gain *= std::max(step[0] * step[0], 2.0);
+  }
+  return runs;
+}
+
 bool is_thin(int64_t rows, int64_t cols) { return std::min(rows, cols) <= kMaxThin; }
 
 }  // namespace
@@ -208,19 +188,19 @@ Job polar_job(int64_t rows, int64_t cols) {
 
 void polar_in_place(Team& team, Arena arena, View<float> x, double energy,
                     const Iteration& iteration) {
+  const std::vector<Run> runs = runs_of(iteration.steps);
   const double norm = std::sqrt(energy);
   const double divisor = std::max(norm, iteration.eps) * iteration.margin;
   double scale = !std::isfinite(norm) ? NAN : norm > 0 ? 1 / divisor : 1;
-  if (is_thin(x.rows, x.cols)) return thin_polar(team, x, scale, iteration.steps);
-
   // The scale rides on the first products, unless the squares of x would leave float32's range.
-  if (iteration.steps.empty() || !(1e-6 < scale && scale < 1e6)) {
+  if (runs.empty() || !(1e-6 < scale && scale < 1e6)) {
     const float root = float(std::sqrt(std::exchange(scale, 1)));  // the scale itself may not fit
     sweep<float>(team, x.rows, x.cols, [=](int64_t row, int64_t col, int count, auto&) RG_LAMBDA {
       store(x.at(row, col), load(x.at(row, col), count) * root * root, count);
     });
   }
-  GramIteration(arena, x).run(team, iteration.steps, float(scale));
+  if (is_thin(x.rows, x.cols)) return thin_polar(team, x, runs, scale);
+  GramIteration(arena, x).run(team, runs, float(scale));
 }
 
 void polar(Kernels::Views sources, Kernels::Views targets, const Iteration& iteration,

@@ -1,12 +1,14 @@
 // The polar step where one side is so short that an int16 tile would be mostly padding.
-// The Gram form runs in float64 here, where it needs no restart for a dozen steps.
+// This is the Gram form of polar.cpp in float64.
 #pragma once
 
-#include <array>
-
+#include "cpu/kernels.h"
 #include "cpu/kernels/sweep.h"
 
 namespace rg::RG_ISA {
+
+using Step = std::array<double, 3>;
+using Run = std::vector<Step>;
 
 constexpr int kMaxThin = 4;
 
@@ -34,9 +36,7 @@ struct Small {
 };
 
 template <int N>
-void thin_polar(Team& team, View<float> x, double scale,
-                const std::vector<std::array<double, 3>>& steps) {
-  constexpr double kMaxGain = 1e9;
+void thin_polar(Team& team, View<float> x, const std::vector<Run>& runs, double scale) {
   constexpr int64_t kTask = kSweepTask / N;
   const bool wide = x.rows <= x.cols;
   const int64_t length = wide ? x.cols : x.rows;
@@ -48,8 +48,7 @@ void thin_polar(Team& team, View<float> x, double scale,
     });
   };
 
-  size_t step = 0;
-  do {
+  for (const Run& run : runs) {
     std::vector<Small<N>> parts(ceil_div(length, kTask));
     for_each_run([&](int64_t task, const float* line, int64_t count) {
       Small<N> sum;
@@ -62,12 +61,10 @@ void thin_polar(Team& team, View<float> x, double scale,
     });
     Small<N> r, q = Small<N>::identity(scale);
     for (const Small<N>& part : parts) r = r.plus(part, scale * scale);
-    for (double gain = 1; step < steps.size() && gain < kMaxGain; ++step) {
-      const auto [a, b, c] = steps[step];
+    for (const auto [a, b, c] : run) {
       const Small<N> h = Small<N>::identity(a).plus(r, b).plus(r * r, c);
       q = q * h;
       r = h * r * h;
-      gain *= a * a;
     }
     for_each_run([&](int64_t, float* line, int64_t count) {
       for (; count > 0; --count, line += along) {
@@ -79,14 +76,13 @@ void thin_polar(Team& team, View<float> x, double scale,
       }
     });
     scale = 1;
-  } while (step < steps.size());
+  }
 }
 
-inline void thin_polar(Team& team, View<float> x, double scale,
-                       const std::vector<std::array<double, 3>>& steps) {
+inline void thin_polar(Team& team, View<float> x, const std::vector<Run>& runs, double scale) {
   constexpr decltype(&thin_polar<1>) kBySize[kMaxThin] = {thin_polar<1>, thin_polar<2>,
                                                           thin_polar<3>, thin_polar<4>};
-  kBySize[std::min(x.rows, x.cols) - 1](team, x, scale, steps);
+  kBySize[std::min(x.rows, x.cols) - 1](team, x, runs, scale);
 }
 
 }  // namespace rg::RG_ISA
