@@ -11,6 +11,7 @@ from rgkernels.optim.methods import (
     SignMuon,
     SignSGD,
 )
+from rgkernels.optim.routing import param_groups
 
 __all__ = [
     "EF21MuonSign",
@@ -22,4 +23,5 @@ __all__ = [
     "NorMuon",
     "SignMuon",
     "SignSGD",
+    "param_groups",
 ]

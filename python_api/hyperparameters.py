@@ -16,19 +16,13 @@ from rgkernels.scaling import Multiplier, multiplier
 
 Group = dict[str, Any]
 
+LAYOUT_KEYS = ("batch_dims", "split", "transposed")
+
 
 def group_settings(group: Group, method: Method) -> Settings:
     """Check the hyperparameters that `group` holds now; a scheduler may have changed any."""
-    lr, decay = group["lr"], float(group["weight_decay"])
-    if isinstance(lr, Tensor) and lr.numel() != 1:
-        raise ValueError("Tensor lr must be 1-element")
-    # Reading a rate that lives on a GPU would make the step wait for it.
-    if not isinstance(lr, Tensor) or lr.is_cpu:
-        lr = float(lr)
-        if not 0.0 <= lr < math.inf:
-            raise ValueError(f"Learning rate should be >= 0 but is: {lr}")
-    if not 0.0 <= decay < math.inf:
-        raise ValueError(f"weight decay should be >= 0 but is: {group['weight_decay']}")
+    if group.get("maximize"):
+        raise ValueError("maximize is not supported for matrices: negate the loss instead")
     coupled, cautious = not group["decoupled_weight_decay"], bool(group["cautious_weight_decay"])
     if coupled and cautious:
         raise ValueError(
@@ -43,8 +37,8 @@ def group_settings(group: Group, method: Method) -> Settings:
         make_iteration(
             group["ns_coefficients"], group["ns_steps"], group["eps"], group["precision"]
         ),
-        lr,
-        decay,
+        check_rate(group["lr"]),
+        check_amount("weight decay", group["weight_decay"]),
         check_fraction("momentum", group["momentum"]),
         bool(group["nesterov"]),
         coupled,
@@ -53,10 +47,23 @@ def group_settings(group: Group, method: Method) -> Settings:
     )
 
 
-def check_fraction(name: str, value: float) -> float:
-    if not value >= 0.0:
+def check_rate(lr: float | Tensor) -> float | Tensor:
+    if isinstance(lr, Tensor):
+        if lr.numel() != 1:
+            raise ValueError("Tensor lr must be 1-element")
+        if not lr.is_cpu:  # reading it would make the step wait for the GPU
+            return lr
+    return check_amount("Learning rate", float(lr))
+
+
+def check_amount(name: str, value: float) -> float:
+    if not 0.0 <= value < math.inf:
         raise ValueError(f"{name} should be >= 0 but is: {value}")
-    if not value < 1.0:
+    return float(value)
+
+
+def check_fraction(name: str, value: float) -> float:
+    if check_amount(name, value) >= 1.0:
         raise ValueError(f"{name} should be < 1, or its average never moves, but is: {value}")
     return float(value)
 

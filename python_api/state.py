@@ -7,6 +7,7 @@ from torch import Tensor
 
 from rgkernels.layout import Layout
 from rgkernels.operands import COMPUTE_DTYPE, Method, Stage
+from rgkernels.optim.tensors import check_memory
 
 State = dict[str, Any]
 
@@ -33,23 +34,39 @@ def fitted_state(state: State, param: Tensor, layout: Layout, method: Method) ->
         if key not in state:
             fitted[key] = torch.zeros_like(param, dtype=torch.bfloat16 if narrow else dtype)
         else:
-            kept = narrow and state[key].dtype == torch.bfloat16
-            fitted[key] = _fit(state, key, param.shape, param, torch.bfloat16 if kept else dtype)
+            entry = checked_entry(state, key, param.shape)
+            kept = narrow and entry.dtype == torch.bfloat16
+            fitted[key] = entry.to(param.device, torch.bfloat16 if kept else dtype)
     if method.after == Stage.NEURONS:
         key, shape = "second_momentum_buffer", (layout.batch, sum(layout.neurons))
-        fitted.setdefault(key, torch.zeros(shape, dtype=dtype, device=param.device))
-        fitted[key] = _fit(fitted, key, shape, param, dtype).contiguous()
+        if key in state:
+            fitted[key] = checked_entry(state, key, shape).to(param.device, dtype).contiguous()
+        else:
+            fitted[key] = torch.zeros(shape, dtype=dtype, device=param.device)
     if dtype != param.dtype:
-        fitted["step"] = torch.as_tensor(state.get("step", 0)).to(param.device, torch.int64)
+        fitted["step"] = step_counter(state, torch.int64, param.device)
     return fitted
 
 
-def _fit(
-    state: State, key: str, shape: tuple[int, ...], param: Tensor, dtype: torch.dtype
-) -> Tensor:
-    if state[key].shape != shape:
-        raise ValueError(
-            f"its {key} has shape {tuple(state[key].shape)}, not {tuple(shape)}. Load a checkpoint "
-            "of this model with these groups, or delete optimizer.state[parameter] to start afresh"
-        )
-    return state[key].to(param.device, dtype)
+def step_counter(state: State, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """The count of steps as a 0-D tensor. Other optimizers' checkpoints may hold a number."""
+    count = state.get("step", 0)
+    if isinstance(count, Tensor):
+        return checked_entry(state, "step", ()).to(device, dtype)
+    return torch.full((), count, dtype=dtype, device=device)
+
+
+def checked_entry(state: State, key: str, shape: tuple[int, ...]) -> Tensor:
+    """`state[key]`, which must be a dense tensor of `shape`."""
+    entry = state[key]
+    if not isinstance(entry, Tensor) or entry.layout != torch.strided:
+        fault = "is not a dense tensor"
+    elif entry.shape != shape:
+        fault = f"has shape {tuple(entry.shape)}, not {tuple(shape)}"
+    else:
+        check_memory(entry, key)
+        return entry
+    raise ValueError(
+        f"its {key} {fault}. Load a checkpoint of this model with these groups, "
+        "or delete optimizer.state[parameter] to start afresh"
+    )

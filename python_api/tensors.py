@@ -1,0 +1,89 @@
+"""What a step requires of its tensors.
+
+Our kernels, like torch's fused AdamW, read and write through raw pointers, so whatever passes
+here must have memory behind each of its entries.
+"""
+
+import torch
+from torch import Tensor
+
+from rgkernels.operands import COMPUTE_DTYPE
+from rgkernels.ops.checks import has_own_storage
+
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+
+def is_ready(
+    tensor: Tensor | None, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> bool:
+    """The quick test that nearly every tensor passes; the others get the full checks."""
+    try:
+        return (
+            tensor is not None
+            and type(tensor) in _PLAIN_TYPES
+            and tensor.dtype is dtype
+            and tensor.shape == shape
+            and tensor.device == device
+            and tensor.is_contiguous()
+            and tensor.untyped_storage().nbytes()
+            >= tensor.storage_offset() * dtype.itemsize + tensor.nbytes
+        )
+    except RuntimeError:  # a sparse tensor has no storage to ask about
+        return False
+
+
+def check_gradient(param: Tensor, grad: Tensor) -> None:
+    """Raise unless `grad` can move `param`."""
+    if param.layout != torch.strided or grad.layout != torch.strided:
+        raise RuntimeError(
+            "Muon does not support sparse gradients or parameters: build the layer with "
+            "sparse=False, or give it to torch.optim.SparseAdam"
+        )
+    if param.dtype.to_real() not in COMPUTE_DTYPE or grad.dtype.to_real() not in COMPUTE_DTYPE:
+        raise RuntimeError(
+            f"it is {param.dtype} with a {grad.dtype} gradient; "
+            "use float32, float64, bfloat16 or float16"
+        )
+    if (grad.shape, grad.device) != (param.shape, param.device):
+        raise RuntimeError(
+            f"its gradient is {tuple(grad.shape)} on {grad.device} while it is on {param.device}; "
+            "call zero_grad() after replacing a parameter's data"
+        )
+    check_memory(param, "data")
+    check_memory(grad, "gradient", written=False)
+
+
+def check_matrix(param: Tensor, grad: Tensor) -> None:
+    """`check_gradient`, and what the matrix kernels need besides."""
+    if param.is_complex() or grad.is_complex():
+        raise RuntimeError(
+            "Muon does not support complex parameters: put it in a group with use_muon=False"
+        )
+    for tensor in (param, grad):
+        if not has_own_storage(tensor):
+            raise RuntimeError(
+                f"a {type(tensor).__name__} wraps other tensors: convert it to a plain tensor, "
+                "or put it in a group with use_muon=False"
+            )
+    check_gradient(param, grad)
+
+
+def check_memory(tensor: Tensor, name: str, written: bool = True) -> None:
+    """Raise unless the storage holds each entry, in a place of its own if it is to be `written`."""
+    if not has_own_storage(tensor) or not tensor.numel():
+        return
+    last = tensor.storage_offset()
+    for size, stride in zip(tensor.shape, tensor.stride(), strict=True):
+        if written and size > 1 and not stride:
+            raise RuntimeError(f"its {name} is an expanded view: replace it with a clone()")
+        last += (size - 1) * stride
+    if tensor.untyped_storage().nbytes() < (last + 1) * tensor.itemsize:
+        raise RuntimeError(
+            f"the storage of its {name} was freed or shrunk: restore it before step()"
+        )
+
+
+def fills_its_memory(tensor: Tensor) -> bool:
+    """Whether `tensor` is contiguous in some order of its dimensions."""
+    order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
+    return tensor.permute(order).is_contiguous()
