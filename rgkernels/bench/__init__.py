@@ -1,0 +1,1 @@
+"""The measurements behind `rgkernels bench` and the suites in benchmarks/."""

@@ -1,0 +1,81 @@
+"""The hardware and software that a measurement ran on."""
+
+import os
+import platform
+import time
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+
+import rgkernels
+from rgkernels.backends.cpu.extension import kernels
+from rgkernels.bench.peers import PACKAGES, installed_version
+
+# What holds our kernels, or torch's, to a back end or an instruction set.
+_VARIABLES = ("ATEN_CPU_CAPABILITY", "ONEDNN_MAX_CPU_ISA", "MKL_ENABLE_INSTRUCTIONS")
+
+
+def versions() -> dict[str, str]:
+    packages = {name: installed_version(name) for name in ("triton", *PACKAGES)}
+    return {
+        "rgkernels": rgkernels.__version__,
+        "torch": str(torch.__version__),
+        "python": platform.python_version(),
+        **{name: version for name, version in packages.items() if version},
+    }
+
+
+def environment() -> dict[str, str]:
+    """The variables that are set and that change which kernels run."""
+    return {k: v for k, v in os.environ.items() if k in _VARIABLES or k.startswith("RGKERNELS_")}
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    if device.type == "cpu":
+        return str(torch.cpu.get_capabilities().get("cpu_name") or platform.machine())
+    return device.type
+
+
+def describe(device: torch.device) -> dict[str, Any]:
+    backend = rgkernels.backend_for(torch.empty(0, device=device))
+    return {
+        "device": str(device),
+        "name": device_name(device),
+        "platform": platform.platform(),
+        "threads": torch.get_num_threads(),
+        "backend": backend,
+        "instruction_set": kernels().name if backend == "cpu" else None,
+        "torch_instruction_set": torch.backends.cpu.get_cpu_capability(),
+        "environment": environment(),
+    }
+
+
+def seconds_of(work: Callable[[], object], device: torch.device) -> float:
+    """The time from an idle `device` until it has finished `work`."""
+    synchronize = torch.get_device_module(device).synchronize
+    synchronize(device)
+    start = time.perf_counter()
+    work()
+    synchronize(device)
+    return time.perf_counter() - start
+
+
+@cache
+def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
+    """Operations a second of torch's (X X^T) X, on the first square X that takes 10 ms."""
+    size = 64
+    while True:
+        x = torch.randn(size, size, device=device).to(dtype)
+        best = min(seconds_of(lambda x=x: x @ x.T @ x, device) for _ in range(4))  # type: ignore[misc]
+        if best > 0.01 or size >= 8192:
+            return 4 * size**3 / best
+        size *= 2
+
+
+def fastest_products(device: torch.device) -> torch.dtype:
+    """bfloat16, unless this device only emulates it."""
+    return max((torch.bfloat16, torch.float32), key=lambda dtype: matmul_rate(device, dtype))

@@ -1,0 +1,119 @@
+"""The report of `rgkernels bench` as tables that fit 80 columns."""
+
+from collections import defaultdict
+from typing import Any
+
+from rgkernels.bench.peers import TORCH
+from rgkernels.cli.output import say, show_table
+
+Record = dict[str, Any]
+
+
+def show_peers(report: Record) -> None:
+    _show_setting(report)
+    results = report["results"]
+    rows = [_time_row(result) for result in results]
+    if len(results) > 1 and (mean := report["geometric_mean"].get("fastest peer")):
+        rows.append(["geometric mean", "", "", "", "", f"{mean:.2f}x", ""])
+    headers = ["workload", "torch", "fastest peer", "", "ours", "speed-up", "spread"]
+    show_table("Milliseconds a step; torch is torch.optim.Muon", headers, rows, text=(0, 2))
+
+    pairs = ("first step, ms", "extra MB", "error")
+    headers = ["workload", *(f"{name}\ntorch / ours" for name in pairs), "matmul\nshare"]
+    show_table("Costs and accuracy", headers, map(_cost_row, results))
+
+    rate = max(report["matmul_gflops"].values())
+    say("Speed-up: the fastest peer's median over ours. Spread: its quartiles over rounds.")
+    say("Error: the worst relative distance from the same step in float64.")
+    say(
+        "Matmul share: the Gram form's operations (one restart, symmetric products halved) per "
+        f"second of our step, over torch's best matmul rate here, {rate:,.0f} GFLOP/s. Our kernels "
+        "can pass 100%: they may use int16, and skip the restart."
+    )
+    if stand_ins := [r["workload"] for r in results if r["baseline"] not in (TORCH, None)]:
+        say(f"Costs and accuracy are those of torch-f32 for {', '.join(stand_ins)}.")
+    ran = dict.fromkeys(name for result in results for name in result["peers"])
+    eagerly = "" if report["options"]["compile"] else " (none compiled; see --compile)"
+    say(f"Peers: {', '.join(ran) or 'none'}{eagerly}.")
+    for result in results:
+        if slow := result["left_out"]:
+            say(
+                f"{result['workload']}: no time for {', '.join(slow)} (up to about "
+                f"{max(slow.values()):.2g} s a step). Raise --seconds, or name them in --peers."
+            )
+    _show_failures(results)
+
+
+def show_methods(report: Record) -> None:
+    _show_setting(report)
+    by_workload = defaultdict(list)
+    for result in report["results"]:
+        own = [result["method"], _number(result["ours"]["median_ms"])]
+        own.append(_number(result["times_muon"], "{:.2f}"))
+        for name, baseline in (result["baselines"] or {"-": {}}).items():
+            times = [name, _number(baseline.get("median_ms")), *_speed_up(baseline)]
+            by_workload[result["workload"]].append(own + times)
+            own = [""] * len(own)
+    headers = ["method", "ours", "x Muon", "baseline", "", "speed-up", "spread"]
+    for workload, rows in by_workload.items():
+        show_table(f"{workload}: milliseconds a step", headers, rows, text=(0, 3))
+    if len(by_workload) > 1:
+        means = [[name, f"{mean:.2f}x"] for name, mean in report["geometric_mean"].items()]
+        show_table("Geometric means", ["", "speed-up"], means)
+    say("Speed-up: the baseline's median over ours. Spread: its quartiles over rounds.")
+    say("x Muon: our median over that of our own Muon, in the same rounds.")
+    _show_failures(report["results"])
+
+
+def _show_setting(report: Record) -> None:
+    versions, hardware, options = report["versions"], report["hardware"], report["options"]
+    isa = f" ({hardware['instruction_set']})" if hardware["instruction_set"] else ""
+    say(
+        f"rgkernels {versions['rgkernels']}, back end {hardware['backend']}{isa}; "
+        f"torch {versions['torch']} ({hardware['torch_instruction_set']})"
+    )
+    say(
+        f"{hardware['name']}, threads: {hardware['threads']}; "
+        f"{options['dtype']} weights, {options['gradients']} gradients\n"
+    )
+
+
+def _time_row(result: Record) -> list[str]:
+    peers = result["peers"]
+    fastest = peers.get(result["fastest_peer"], {})
+    return [
+        result["workload"],
+        _number(peers.get(TORCH, {}).get("median_ms")),
+        result["fastest_peer"] or "-",
+        _number(fastest.get("median_ms")),
+        _number(result["ours"]["median_ms"]),
+        *_speed_up(fastest),
+    ]
+
+
+def _cost_row(result: Record) -> list[str]:
+    both = (result["peers"].get(result["baseline"], {}), result["ours"])
+    forms = {"first_step_ms": "{:.0f}", "peak_extra_mb": "{:.1f}", "error": "{:.4f}"}
+    pairs = [" / ".join(_number(one.get(key), form) for one in both) for key, form in forms.items()]
+    return [result["workload"], *pairs, f"{result['matmul_share']:.0%}"]
+
+
+def _speed_up(rival: Record) -> list[str]:
+    if not rival:
+        return ["-", "-"]
+    return [f"{rival['ratio']:.2f}x", "{:.2f}-{:.2f}".format(*rival["spread"])]
+
+
+def _number(value: float | None, form: str | None = None) -> str:
+    if value is None:
+        return "-"
+    return (form or ("{:.2f}" if value < 10 else "{:.1f}")).format(value)
+
+
+def _show_failures(results: list[Record]) -> None:
+    workloads = defaultdict(list)
+    for result in results:
+        for failure in result["failed"].items():
+            workloads[failure].append(result["workload"])
+    for (name, reason), where in workloads.items():
+        say(f"{name} failed on {', '.join(where)}: {reason}")
