@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from rgkernels.bench.contestants import HYPERPARAMETERS, Contestant, Stepper, eager
+from rgkernels.bench.contestants import HYPERPARAMETERS, Contestant, eager
 from rgkernels.bench.eager import FIVE_STEPS, newton_schulz, unit_gain
 
 TORCH = "torch"
@@ -90,7 +90,7 @@ def _timm(params: list[Parameter]) -> Any:
     from timm.optim import Muon
 
     return Muon(
-        [{"params": params, "use_fallback": False}],  # or it gives thin matrices to AdamW
+        [{"params": params, "use_muon": True}],  # or it gives thin matrices to AdamW
         nesterov=True,
         ns_coefficients="original",
         adjust_lr_fn="original",

@@ -20,7 +20,9 @@ MIN_ROUNDS, MAX_ROUNDS = 3, 40
 class Race:
     """The first contestant is ours. Any other that raises is dropped, with its reason kept."""
 
-    def __init__(self, contestants: Sequence[Contestant], shapes: Sequence[Shape], data: Data):
+    def __init__(
+        self, contestants: Sequence[Contestant], shapes: Sequence[Shape], data: Data
+    ) -> None:
         self.ours = contestants[0].name
         self.failures: dict[str, str] = {}
         self._device = data.device

@@ -84,14 +84,20 @@ def _compare(layers: dict[str, Shape], rules: list[str]) -> None:
 
 
 def _measure(layers: dict[str, Shape]) -> None:
-    rows, ratios = [], []
-    for m, n in dict.fromkeys(shape[-2:] for shape in layers.values()):
-        _, (momentum,) = Data(torch.device("cpu")).draw([(m, n)])
-        norm = float(torch.linalg.matrix_norm(rgkernels.polar(momentum).sign(), 2))
-        expected = m**0.5 + n**0.5
-        ratios.append(norm / expected)
-        rows.append([f"{m}x{n}", f"{norm:.1f}", f"{expected:.1f}", f"{ratios[-1]:.3f}"])
-    headers = ["m x n", "spectral norm", "sqrt(m) + sqrt(n)", "ratio"]
-    show_table("sign(polar(M)) for a Gaussian M", headers, rows)
-    say(f"Mean ratio {statistics.mean(ratios):.3f}, from {min(ratios):.3f} to {max(ratios):.3f}.")
-    say("Independent signs would give about 1, as unit-gain assumes.")
+    shapes = list(dict.fromkeys(shape[-2:] for shape in layers.values()))
+    _, momenta = Data(torch.device("cpu")).draw(shapes)
+    expected = [m**0.5 + n**0.5 for m, n in shapes]
+    columns = []
+    for precision in ("exact", "auto"):
+        signs = (o.sign() for o in rgkernels.polar(momenta, precision=precision))
+        ratios = [
+            float(torch.linalg.matrix_norm(s, 2)) / e for s, e in zip(signs, expected, strict=True)
+        ]
+        columns.append([f"{ratio:.3f}" for ratio in (*ratios, statistics.mean(ratios))])
+    labels = [*map(shape_text, shapes), "mean"], [*(f"{e:.1f}" for e in expected), ""]
+    show_table(
+        "The spectral norm of sign(polar(M)) over sqrt(m) + sqrt(n), for a Gaussian M",
+        ["m x n", "sqrt(m) + sqrt(n)", "exact polar", "five steps"],
+        zip(*labels, *columns, strict=True),
+    )
+    say("Independent signs would give about 1 for every shape, as unit-gain assumes.")

@@ -1,0 +1,222 @@
+import math
+import platform
+import statistics
+
+import pytest
+import torch
+
+import rgkernels
+from rgkernels import optim
+from rgkernels.bench import machine, muon, peers, race
+from rgkernels.bench.contestants import Contestant, Entry, eager, ours
+from rgkernels.bench.memory import peak_extra_bytes
+from rgkernels.bench.methods import METHODS, OPTIMIZERS
+from rgkernels.bench.workloads import WORKLOADS, Data, gram_operations, plain_operations, workload
+from rgkernels.cli import bench
+from tests.accuracy import relative_error
+
+CPU, CUDA = torch.device("cpu"), torch.device("cuda")
+TINY = "--shapes 48x32:2 2x16x24"
+
+
+@pytest.fixture
+def rates(monkeypatch):
+    """Stands in for the measured matmul rates, so that no test depends on this machine's speed."""
+    rates = {torch.bfloat16: 2e15, torch.float32: 1e15}
+    for module in (machine, muon):
+        monkeypatch.setattr(module, "matmul_rate", lambda device, dtype: rates[dtype])
+    return rates
+
+
+pytestmark = pytest.mark.usefixtures("rates")
+
+
+@pytest.mark.parametrize(
+    ("name", "device", "count", "entries"),
+    [
+        ("mlp3", CPU, 2, 663_552),
+        ("small", CPU, 48, 786_432),
+        ("vit", CPU, 24, 2_654_208),
+        ("resnet18", CPU, 19, 11_157_504),
+        ("gpt2", CPU, 8, 14_155_776),
+        ("gpt2", CUDA, 48, 84_934_656),
+        ("nanochat-d12", CPU, 12, 14_155_776),
+        ("nanochat-d12", CUDA, 72, 84_934_656),
+        ("llama-1b", CUDA, 112, 973_078_528),
+        ("moe", CUDA, 4, 402_653_184),
+    ],
+)
+def test_workloads_have_the_size_of_their_models(name, device, count, entries):
+    shapes = workload(name, device)
+    assert (len(shapes), sum(map(math.prod, shapes))) == (count, entries)
+
+
+def test_operation_counts_follow_the_aspect_ratio():
+    assert plain_operations([(3, 40, 10)]) == 3 * 90 * 10**3
+    assert gram_operations([(10, 10), (10, 40)]) == (20 + 38) * 10**3
+
+
+def test_power_law_gradients_are_ill_conditioned():
+    def condition(gradients):
+        return torch.linalg.cond(Data(CPU, gradients=gradients).draw([(64, 256)])[1][0])
+
+    assert condition("gaussian") < 4 < 100 < condition("power-law")
+
+
+def three_steps(contestant, dtype=torch.float32):
+    """Weights so large that the decay moves them as far as the steps do."""
+    shapes = [(48, 24), (48, 24), (2, 16, 40), (3, 600)]
+    start, _ = Data(CPU).draw(shapes)
+    weights = [10 * weight.to(dtype) for weight in start]
+    grads = [torch.empty_like(weight) for weight in weights]
+    entry = Entry(contestant, weights, grads)
+    torch.manual_seed(0)
+    for gradients in [[torch.randn(shape) for shape in shapes] for _ in range(3)]:
+        torch._foreach_copy_(grads, gradients)
+        entry.attach_gradients()
+        entry.step()
+    return [weight - 10 * first for weight, first in zip(weights, start, strict=True)]
+
+
+@pytest.mark.parametrize("name", list(peers.peers(CPU, compile=False)))
+def test_every_peer_does_the_same_work(name):
+    exact = three_steps(eager("Muon", torch.float64), torch.float64)
+    moves = three_steps(peers.peers(CPU, compile=False)[name])
+    # heavyball fixes its own coefficients, which leave other singular values.
+    assert max(map(relative_error, moves, exact)) < (0.3 if name == "heavyball" else 0.03)
+
+
+@pytest.mark.slow
+def test_the_compiled_peer_does_the_same_work():
+    exact = three_steps(eager("Muon", torch.float64), torch.float64)
+    moves = three_steps(peers.peers(CPU, compile=True)["compiled"])
+    assert max(map(relative_error, moves, exact)) < 0.03
+
+
+def test_the_report_is_consistent(command, device):
+    report = command.json(f"bench {TINY} --peers torch batched --device {device} --no-compile")
+    (result,) = report["results"]
+    assert result["shapes"] == {"48x32": 2, "2x16x24": 1}
+    assert report["hardware"]["backend"] == rgkernels.backend_for(torch.empty(0, device=device))
+    assert report["versions"]["torch"] == torch.__version__
+    medians = {name: statistics.median(p["steps_ms"]) for name, p in result["peers"].items()}
+    assert medians.keys() == {"torch", "batched"}
+    assert result["fastest_peer"] == min(medians, key=medians.get)
+    speed_up = min(medians.values()) / statistics.median(result["ours"]["steps_ms"])
+    assert result["speed_up"] == pytest.approx(speed_up)
+    assert report["geometric_mean"]["fastest peer"] == pytest.approx(speed_up)
+    assert 0 < result["ours"]["error"] < 0.03
+    assert 1e-3 < result["peers"]["torch"]["error"] < 0.1
+    assert "[1/1] shapes" in command.stderr
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float64"])
+def test_every_dtype_runs(command, dtype):
+    (result,) = command.json(f"bench {TINY} --dtype {dtype} --peers torch batched")["results"]
+    assert not result["failed"]
+    assert result["ours"]["error"] < (1e-12 if dtype == "float64" else 0.01)
+
+
+def test_threads_and_the_instruction_set_are_applied(command, set_threads, monkeypatch):
+    monkeypatch.setenv("RGKERNELS_CPU_ISA", "portable")
+    hardware = command.json("bench --shapes 8x8 --threads 3 --peers torch-f32")["hardware"]
+    assert (hardware["threads"], hardware["instruction_set"]) == (3, "portable")
+
+
+def test_no_arguments_means_the_cpu_workloads_in_80_columns(command, monkeypatch):
+    monkeypatch.setattr(bench, "workload", lambda name, device: [(16, 24)])
+    monkeypatch.setattr(race, "MAX_ROUNDS", 3)
+    out = command("bench")
+    rows = [line.split() for line in out.splitlines() if line.startswith(WORKLOADS)]
+    assert [row[0] for row in rows] == 2 * list(WORKLOADS[:6])
+    assert {len(row) for row in rows} == {7, 11}  # no cell was wrapped or left empty
+    assert "geometric mean" in out
+    assert "failed" not in out
+
+
+def test_a_peer_that_fails_is_reported_and_the_rest_run(command, monkeypatch):
+    def broken(params):
+        print("a peer's banner")
+        raise ImportError("no module named quack\nand more")
+
+    monkeypatch.setattr(peers, "_timm", broken)
+    (result,) = command.json(f"bench {TINY} --peers timm torch")["results"]
+    assert result["failed"] == {"timm": "ImportError: no module named quack"}
+    assert result["fastest_peer"] == "torch"
+    out = command(f"bench {TINY} --seconds 0.01 --peers timm")
+    assert "timm failed on shapes: ImportError" in out
+
+
+def test_emulated_bfloat16_gives_way_to_float32(command, rates):
+    rates[torch.bfloat16] = 1e3
+    (result,) = command.json(f"bench {TINY}")["results"]
+    assert result["peers"].keys() == set(peers.FLOAT32_PEERS)
+    assert result["left_out"]["torch"] > 100
+    assert "no time for torch" in command(f"bench {TINY} --seconds 0.01")
+
+
+def test_contestants_alternate_and_always_see_the_same_gradients():
+    turns = []
+
+    class Vandal:
+        def __init__(self, name, params):
+            self.name, (self.param,) = name, params
+
+        def step(self):
+            turns.append((self.name, float(self.param.grad.sum())))
+            self.param.grad.zero_()
+            self.param.grad = None
+
+    field = [Contestant(name, lambda params, n=name: Vandal(n, params)) for name in "abc"]
+    race.Race(field, [(4, 4)], Data(CPU)).run(0)
+    names, sums = zip(*turns, strict=True)
+    assert [sorted(names[i : i + 3]) for i in range(0, len(names), 3)] == [list("abc")] * 4
+    assert len(set(sums)) == 1
+
+
+@pytest.mark.skipif(platform.libc_ver() < ("glibc", "2.33"), reason="needs glibc's mallinfo2")
+def test_extra_memory_includes_a_workspace_that_earlier_steps_allocated():
+    entry = Entry(ours("Muon"), *Data(CPU).draw([(384, 1536)]))
+    with rgkernels.use_backend("cpu"):
+        entry.step()
+        assert 1e6 < peak_extra_bytes(entry.step, CPU) < 30e6
+
+
+def test_every_method_is_timed_beside_its_eager_form(command):
+    assert len({getattr(optim, name).method for name in OPTIMIZERS}) == 9
+    results = command.json(f"bench {TINY} --method {' '.join(OPTIMIZERS)}")["results"]
+    assert [result["method"] for result in results] == list(OPTIMIZERS)
+    for result in results:
+        extra = {"fused AdamW"} if result["method"] == "SignSGD" else set()
+        assert result["baselines"].keys() == {"eager"} | extra
+        assert result["times_muon"] > 0
+
+
+def test_method_names_ignore_case_and_hyphens(command):
+    out = command(f"bench {TINY} --seconds 0.01 --method sign-sgd ef21muonsign")
+    assert [name for name in METHODS if f"\n{name} " in out] == ["SignSGD", "EF21MuonSign"]
+    assert "fused AdamW" in out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("gpt3", "no workload 'gpt3': choose from mlp3"),
+        ("--method adam", "no method 'adam'"),
+        ("--peers adam", "no peer 'adam'"),
+        ("--peers compiled", "needs --compile"),
+        ("--method all --peers torch", "not allowed with"),
+        ("--shapes 768", "'768' is not a shape"),
+        ("--shapes 0x4", "'0x4' is not a shape"),
+        ("--shapes ,", "',' is not a shape"),
+        ("--device tpu", "takes cpu, cuda"),
+        ("--device cuda:99", "CUDA devices"),
+        ("--threads 0", "at least 1"),
+        ("--seconds nan", "must be positive"),
+        ("--dtype int8", "invalid choice"),
+        ("--exclude wte", "need --checkpoint"),
+        ("--checkpoint missing.pt", "No such file"),
+    ],
+)
+def test_bad_arguments_give_one_line(command, arguments, message):
+    assert message in command.error(f"bench {arguments}")

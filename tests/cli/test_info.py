@@ -1,0 +1,51 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+import rgkernels
+from rgkernels.backends import cpu
+from rgkernels.backends.cpu.extension import kernels
+
+
+def words(text):
+    return " ".join(text.split())
+
+
+def test_it_names_the_kernels_that_will_run(command):
+    assert f"{kernels().name} is the fastest" in words(command("info"))
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "finding"),
+    [
+        ("RGKERNELS_BACKEND", "torch", "torch RGKERNELS_BACKEND asks for it"),
+        ("RGKERNELS_BACKEND", "gpu", "none RGKERNELS_BACKEND takes"),
+        ("RGKERNELS_CPU_ISA", "portable", "portable is what RGKERNELS_CPU_ISA asks for"),
+        ("RGKERNELS_CPU_ISA", "mmx", "none RGKERNELS_CPU_ISA='mmx' cannot run"),
+    ],
+)
+def test_it_explains_what_the_environment_asks_for(command, monkeypatch, variable, value, finding):
+    monkeypatch.setenv(variable, value)
+    assert finding in words(command("info"))
+
+
+def test_it_says_why_the_fallback_runs(command, monkeypatch):
+    monkeypatch.setattr(cpu, "unavailable", lambda device: "no compiler was found")
+    out = words(command("info"))
+    assert "missing no compiler was found" in out
+    assert "torch no compiler was found" in out
+
+
+def test_no_subcommand_lists_them_and_a_wrong_one_is_an_error(command):
+    assert all(name in command("") for name in ("bench", "info", "scaling"))
+    assert "invalid choice: 'benchmark'" in command.error("benchmark")
+
+
+def test_the_package_runs_as_a_program():
+    program = [sys.executable, "-m", "rgkernels", "bench", "gpt3"]
+    root = os.path.dirname(os.path.dirname(rgkernels.__file__))
+    done = subprocess.run(program, capture_output=True, text=True, cwd=root)
+    assert done.returncode == 1
+    assert done.stderr.startswith("rgkernels bench: error: there is no workload")
