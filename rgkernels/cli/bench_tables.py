@@ -23,7 +23,7 @@ def show_peers(report: Record) -> None:
     show_table("Costs and accuracy", headers, map(_cost_row, results))
 
     rate = max(report["matmul_gflops"].values())
-    say("Speed-up: the fastest peer's median over ours. Spread: its quartiles over rounds.")
+    say("Speed-up: the fastest peer's median over ours. Spread: quartiles over rounds.")
     say("Error: the worst relative distance from the same step in float64.")
     say(
         "Matmul share: the Gram form's operations (one restart, symmetric products halved) per "
