@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
+from itertools import repeat
 from typing import NamedTuple
 
 import torch
@@ -13,9 +14,10 @@ from torch.utils._foreach_utils import _get_fused_kernels_supported_devices
 
 from rgkernels.optim.hyperparameters import Group, check_amount, check_fraction, check_rate
 from rgkernels.optim.state import State, checked_entry, step_counter
-from rgkernels.optim.tensors import check_gradient, fills_its_memory, is_ready
+from rgkernels.optim.tensors import Screen, check_gradient, fills_its_memory
 
 ADAMW_DEFAULTS: Group = {"lr": 3e-4, "betas": (0.9, 0.95), "eps": 1e-8, "weight_decay": 0.0}
+ADAMW_MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")  # the last only with amsgrad
 
 
 class AdamWSettings(NamedTuple):
@@ -32,7 +34,7 @@ class AdamWSettings(NamedTuple):
     @property
     def moments(self) -> tuple[str, ...]:
         """The keys of the state that has the parameter's shape."""
-        return ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 2 + self.amsgrad]
+        return ADAMW_MOMENTS[: 2 + self.amsgrad]
 
 
 @dataclass(slots=True)
@@ -62,27 +64,26 @@ def adamw_settings(group: Group) -> AdamWSettings:
     )
 
 
-def adamw_slot(
-    param: Tensor,
-    grad: Tensor,
-    index: int,
-    state: State,
-    moments: Sequence[str],
-    new_states: dict[Tensor, State],
-) -> AdamWSlot:
-    """`param`'s checked tensors. State that had to be made or converted goes to `new_states`."""
-    shape, dtype, device = param.shape, param.dtype, param.device
-    fused = dtype.is_floating_point and _has_fused_kernel(device)
-    for tensor in (param, grad, *map(state.get, moments)):
-        if not is_ready(tensor, shape, dtype, device):
-            break
-    else:
-        if is_ready(state.get("step"), (), torch.float32, device):
-            return AdamWSlot(index, param, grad, state, fused)
+def adamw_slots(
+    screen: Screen, indices: list[int], states: list[State], moments: Sequence[str]
+) -> list[AdamWSlot]:
+    """The slots as `states` has them. Those that become the screen's suspects are not usable."""
+    for key in moments:
+        screen.require([state.get(key) for state in states], screen.dtypes, screen.shapes)
+    screen.require([state.get("step") for state in states], repeat(torch.float32), repeat(()))
+    fused = map(_has_fused_kernel, screen.devices)
+    return list(map(AdamWSlot, indices, screen.params, screen.grads, states, fused))
 
-    check_gradient(param, grad)
+
+def fitted_adamw_slot(
+    slot: AdamWSlot, moments: Sequence[str], new_states: dict[Tensor, State]
+) -> AdamWSlot:
+    """`slot` after the full checks. State that is made or converted goes to `new_states`."""
+    param, state = slot.param, slot.state
+    shape, dtype, device = param.shape, param.dtype, param.device
+    check_gradient(param, slot.grad)
     # The fused kernel walks raw memory, and is silently wrong where the strides differ.
-    fused = fused and fills_its_memory(param)
+    fused = slot.fused and dtype.is_floating_point and fills_its_memory(param)
 
     def like_param(tensor: Tensor) -> Tensor:
         if fused and tensor.stride() != param.stride():
@@ -96,7 +97,7 @@ def adamw_slot(
             if key in state
             else torch.zeros_like(param)
         )
-    return AdamWSlot(index, param, like_param(grad), fitted, fused)
+    return AdamWSlot(slot.index, param, like_param(slot.grad), fitted, fused)
 
 
 def adamw_step(slots: Sequence[AdamWSlot], settings: AdamWSettings) -> None:

@@ -1,15 +1,23 @@
 """A parameter's optimizer state: which tensors a method keeps, and in which dtype."""
 
+from collections.abc import Iterable
+from itertools import repeat
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from rgkernels.layout import Layout
-from rgkernels.operands import COMPUTE_DTYPE, Method, Stage
-from rgkernels.optim.tensors import check_memory
+from rgkernels.operands import COMPUTE_DTYPE, Method, Slot, Stage
+from rgkernels.optim.tensors import Screen, check_memory
 
 State = dict[str, Any]
+
+SECOND_MOMENT = "second_momentum_buffer"
+# The dtypes that are rounded stochastically, and so count their steps.
+_ROUNDED = {torch.bfloat16, torch.float16}
+# A bfloat16 parameter starts with bfloat16 momentum, as in torch.
+_MOMENTUM_DTYPE = {**COMPUTE_DTYPE, torch.bfloat16: torch.bfloat16}
 
 
 def full_size_keys(method: Method) -> dict[str, str]:
@@ -24,26 +32,81 @@ def full_size_keys(method: Method) -> dict[str, str]:
     return keys
 
 
+def state_shapes(
+    method: Method, shape: tuple[int, ...], layout: Layout
+) -> dict[str, tuple[int, ...]]:
+    """The shape of each tensor that `method` keeps for a parameter of `shape`, the count apart."""
+    shapes = dict.fromkeys(full_size_keys(method).values(), shape)
+    if method.after == Stage.NEURONS:
+        shapes[SECOND_MOMENT] = _neurons(layout)
+    return shapes
+
+
+def matrix_slots(
+    screen: Screen, layouts: list[Layout], indices: list[int], states: list[State], method: Method
+) -> list[Slot]:
+    """The slots as `states` has them. Those that become the screen's suspects are not usable."""
+
+    def column(key: str | None, dtypes: list[Any], shapes: Iterable[Any]) -> Iterable[Any]:
+        if key is None:
+            return repeat(None)
+        tensors = [d and state.get(key) for state, d in zip(states, dtypes, strict=True)]
+        screen.require(tensors, dtypes, shapes)
+        return tensors
+
+    keys = full_size_keys(method)
+    wide = list(map(COMPUTE_DTYPE.get, screen.dtypes))
+    counters = [torch.int64 if d in _ROUNDED else None for d in screen.dtypes]
+    neurons = SECOND_MOMENT if method.after == Stage.NEURONS else None
+    return list(
+        map(
+            Slot,
+            layouts,
+            indices,
+            screen.params,
+            screen.grads,
+            column(keys["momentum"], list(map(_MOMENTUM_DTYPE.get, screen.dtypes)), screen.shapes),
+            column(keys.get("estimator"), wide, screen.shapes),
+            column(keys.get("residual"), wide, screen.shapes),
+            column(neurons, wide, map(_neurons, layouts)),
+            column("step" if any(counters) else None, counters, repeat(())),
+        )
+    )
+
+
+def fitted_slot(
+    layout: Layout, index: int, param: Tensor, grad: Tensor, state: State, method: Method
+) -> Slot:
+    """The slot of a checked parameter and its `fitted_state`."""
+    return Slot(
+        layout,
+        index,
+        param,
+        grad if grad.dtype is param.dtype else grad.to(COMPUTE_DTYPE[param.dtype]),
+        second_moment=state[SECOND_MOMENT] if method.after == Stage.NEURONS else None,
+        step=state["step"] if param.dtype in _ROUNDED else None,
+        **{field: state[key] for field, key in full_size_keys(method).items()},
+    )
+
+
 def fitted_state(state: State, param: Tensor, layout: Layout, method: Method) -> State:
     """A copy of `state` with every tensor that `method` needs, where `param` now needs it."""
     dtype = COMPUTE_DTYPE[param.dtype]
     fitted = dict(state)
     for key in full_size_keys(method).values():
-        # A bfloat16 parameter starts with bfloat16 momentum, as in torch, and keeps a wider one.
-        narrow = key == "momentum_buffer" and param.dtype == torch.bfloat16
-        if key not in state:
-            fitted[key] = torch.zeros_like(param, dtype=torch.bfloat16 if narrow else dtype)
-        else:
+        fresh = _MOMENTUM_DTYPE[param.dtype] if key == "momentum_buffer" else dtype
+        if key in state:  # momentum that is wider than a fresh one stays so
             entry = checked_entry(state, key, param.shape)
-            kept = narrow and entry.dtype == torch.bfloat16
-            fitted[key] = entry.to(param.device, torch.bfloat16 if kept else dtype)
+            fitted[key] = entry.to(param.device, fresh if entry.dtype is fresh else dtype)
+        else:
+            fitted[key] = torch.zeros_like(param, dtype=fresh)
     if method.after == Stage.NEURONS:
-        key, shape = "second_momentum_buffer", (layout.batch, sum(layout.neurons))
+        key, shape = SECOND_MOMENT, _neurons(layout)
         if key in state:
             fitted[key] = checked_entry(state, key, shape).to(param.device, dtype).contiguous()
         else:
             fitted[key] = torch.zeros(shape, dtype=dtype, device=param.device)
-    if dtype != param.dtype:
+    if param.dtype in _ROUNDED:
         fitted["step"] = step_counter(state, torch.int64, param.device)
     return fitted
 
@@ -70,3 +133,7 @@ def checked_entry(state: State, key: str, shape: tuple[int, ...]) -> Tensor:
         f"its {key} {fault}. Load a checkpoint of this model with these groups, "
         "or delete optimizer.state[parameter] to start afresh"
     )
+
+
+def _neurons(layout: Layout) -> tuple[int, int]:
+    return layout.batch, sum(layout.neurons)

@@ -4,32 +4,72 @@ Our kernels, like torch's fused AdamW, read and write through raw pointers, so w
 here must have memory behind each of its entries.
 """
 
+from collections.abc import Iterable, Sequence
+from itertools import count
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from rgkernels.operands import COMPUTE_DTYPE
 from rgkernels.ops.checks import has_own_storage
 
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_PLAIN_TYPES = {Tensor, torch.nn.Parameter}
 
 
-def is_ready(
-    tensor: Tensor | None, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
-) -> bool:
-    """The quick test that nearly every tensor passes; the others get the full checks."""
-    try:
-        return (
-            tensor is not None
-            and type(tensor) in _PLAIN_TYPES
-            and tensor.dtype is dtype
-            and tensor.shape == shape
-            and tensor.device == device
-            and tensor.is_contiguous()
-            and tensor.untyped_storage().nbytes()
-            >= tensor.storage_offset() * dtype.itemsize + tensor.nbytes
+class Screen:
+    """The quick test of a list of parameters, their gradients and their state, made at each step.
+
+    Nearly all pass it. The positions of the others collect in `suspects`, for the full checks. It
+    works on whole lists because a Python call for each tensor would cost more than the test.
+    """
+
+    def __init__(self, params: list[Tensor], grads: list[Tensor]) -> None:
+        self.params, self.grads = params, grads
+        self.shapes = [param.shape for param in params]
+        self.dtypes = [param.dtype for param in params]
+        self.devices = [param.device for param in params]
+        self.suspects = {i for i, dtype in enumerate(self.dtypes) if dtype not in COMPUTE_DTYPE}
+        self._require_memory(params)
+        self.require(grads, self.dtypes, self.shapes)
+
+    def require(
+        self, tensors: list[Any], dtypes: Iterable[Any], shapes: Iterable[tuple[int, ...]]
+    ) -> None:
+        """Each tensor must be contiguous on its parameter's device, unless its dtype is None."""
+        self._suspect(
+            i
+            for i, tensor, dtype, shape, device in zip(
+                count(), tensors, dtypes, shapes, self.devices
+            )
+            if dtype is not None
+            and not (
+                type(tensor) in _PLAIN_TYPES
+                and tensor.dtype is dtype
+                and tensor.shape == shape
+                and tensor.device == device
+            )
         )
-    except RuntimeError:  # a sparse tensor has no storage to ask about
-        return False
+        self._require_memory(tensors)
+
+    def _require_memory(self, tensors: list[Any]) -> None:
+        self._suspect(
+            i
+            for i, tensor in enumerate(tensors)
+            if tensor is not None
+            and not (
+                type(tensor) in _PLAIN_TYPES
+                and tensor.is_contiguous()
+                and tensor.untyped_storage().nbytes() - tensor.nbytes
+                >= ((offset := tensor.storage_offset()) and offset * tensor.itemsize)
+            )
+        )
+
+    def _suspect(self, positions: Iterable[int]) -> None:
+        try:
+            self.suspects.update(positions)
+        except RuntimeError:  # a sparse tensor has no storage to ask about
+            self.suspects.update(range(len(self.params)))
 
 
 def check_gradient(param: Tensor, grad: Tensor) -> None:
@@ -81,6 +121,17 @@ def check_memory(tensor: Tensor, name: str, written: bool = True) -> None:
         raise RuntimeError(
             f"the storage of its {name} was freed or shrunk: restore it before step()"
         )
+
+
+def find_shared(tensors: Sequence[Tensor]) -> int | None:
+    """The position of a tensor that starts at the same address as an earlier one, if any does."""
+    addresses = [tensor.data_ptr() for tensor in tensors]
+    if len(set(addresses)) < len(addresses):
+        first: dict[tuple[torch.device, int], int] = {}
+        for position, (tensor, address) in enumerate(zip(tensors, addresses, strict=True)):
+            if address and first.setdefault((tensor.device, address), position) != position:
+                return position
+    return None
 
 
 def fills_its_memory(tensor: Tensor) -> bool:
