@@ -15,7 +15,7 @@ namespace rg {
 extern const char* const kThreading;
 
 // Jobs run side by side while their scratch fits in this, times the number of threads.
-constexpr int64_t kWorkspacePerThread = int64_t{24} << 20;
+constexpr int64_t kWorkspacePerThread = int64_t{32} << 20;
 
 // Hands out pieces of a job's scratch. Without memory it only adds up their sizes.
 class Arena {

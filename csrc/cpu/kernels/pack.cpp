@@ -16,11 +16,12 @@ constexpr float kRounder = 0x1.8p23f;
 
 // The peak and the sum of squares of kLanes lines, one in each lane.
 struct Extent {
-  Floats peaks[2] = {}, energies[2] = {};  // two of each, to halve the dependency chain
+  static constexpr int kChains = kLanes / 4;  // side by side, to hide the latency of each
+  Floats peaks[kChains] = {}, energies[kChains] = {};
 
-  RG_INLINE void add(int parity, Floats x) {
-    peaks[parity] = larger(peaks[parity], absolute(x));
-    energies[parity] += x * x;
+  RG_INLINE void add(int entry, Floats x) {
+    peaks[entry % kChains] = larger_magnitude(peaks[entry % kChains], x);
+    energies[entry % kChains] += x * x;
   }
 };
 
@@ -30,7 +31,7 @@ RG_INLINE void gather_block(const float* from, int64_t stride, Floats* to, Exten
   Floats block[kLanes];
   RG_UNROLL for (int i = 0; i < kLanes; ++i) block[i] = load(from + i * stride);
   if (Transpose) transpose(block);
-  RG_UNROLL for (int i = 0; i < kLanes; ++i) extent.add(i % 2, to[i] = block[i]);
+  RG_UNROLL for (int i = 0; i < kLanes; ++i) extent.add(i, to[i] = block[i]);
 }
 
 void pack_panel(View<float> source, Lines lines, int64_t line, int64_t first, int64_t depth,
@@ -47,8 +48,11 @@ void pack_panel(View<float> source, Lines lines, int64_t line, int64_t first, in
     gather_block<false>(source.at(k, line), source.stride, entries + (k - first), extent);
   }
 
-  const Floats energy = extent.energies[0] + extent.energies[1];
-  const Floats peak = larger(larger(extent.peaks[0], extent.peaks[1]), broadcast(kSmallestPeak));
+  Floats energy{}, peak = broadcast(kSmallestPeak);
+  RG_UNROLL for (int chain = 0; chain < Extent::kChains; ++chain) {
+    energy += extent.energies[chain];
+    peak = larger(peak, extent.peaks[chain]);
+  }
   Floats norm;
   for (int lane = 0; lane < kLanes; ++lane) norm[lane] = std::sqrt(energy[lane]);
   // The peak lands on an integer, so that a constant line or a line of signs is exact.
@@ -56,21 +60,20 @@ void pack_panel(View<float> source, Lines lines, int64_t line, int64_t first, in
   const Floats scale = ((top + kRounder) - kRounder) / peak;
   store(panel.unit, 1 / scale + energy * 0);  // a NaN must survive the integers
 
+  const auto round_pair = [&](int64_t pair) RG_LAMBDA {
+    const Words both = low_halves(Words(entries[2 * pair] * scale + kRounder),
+                                  Words(entries[2 * pair + 1] * scale + kRounder));
+    store(panel.pairs + pair * kLanes, both);
+    return both;
+  };
   const int64_t pairs = ceil_div(depth, 2);
-  for (int64_t pair = 0; pair < pairs; ++pair) {
-    const Words even = Words(entries[2 * pair] * scale + kRounder);
-    const Words odd = Words(entries[2 * pair + 1] * scale + kRounder);
-    store(panel.pairs + pair * kLanes, (even & 0xffffu) | odd << 16);
-  }
+  int64_t pair = 0;
   Words bias{};
-  if (uses_winograd()) {
-    for (const uint32_t* at = panel.pairs; at + 3 * kLanes <= panel.pairs + pairs * kLanes;
-         at += 3 * kLanes) {
-      Words product{};
-      add_pair_products(product, load(at), load(at + kLanes));
-      bias += product;
-    }
+  for (const bool winograd = uses_winograd(); winograd && pair + 3 <= pairs; pair += 3) {
+    add_pair_products(bias, round_pair(pair), round_pair(pair + 1));
+    round_pair(pair + 2);
   }
+  for (; pair < pairs; ++pair) round_pair(pair);
   store(panel.bias, bias);
 }
 

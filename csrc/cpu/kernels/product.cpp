@@ -6,8 +6,10 @@ namespace {
 // A register tile is this many rows by two vectors: half of the registers.
 constexpr int kTileRows = kLanes == 16 ? 8 : 4;
 // A task's left lines stay in L2 while the tasks beside it go by.
-constexpr int64_t kMaxTaskRows = 128;
+constexpr int64_t kMaxTaskRows = 256;
 constexpr int64_t kTaskCols = 32;
+// The matrices of a shallower product are in L2 already.
+constexpr int64_t kPrefetchPairs = 100;
 
 // One chunk of a product, flattened for the inner loops.
 struct Pass {
@@ -50,11 +52,26 @@ RG_INLINE void add_two_pairs(Sums<Width>& sums, const uint32_t* left, const uint
   }
 }
 
+// The epilogue's lines are a row apart, and the hardware would not fetch them in time.
+RG_INLINE void prefetch_tile(const float* corner, int64_t stride) {
+  RG_UNROLL for (int i = 0; i < kTileRows; ++i) {
+    RG_UNROLL for (int j = 0; j < 2 * kLanes; j += 16)
+        __builtin_prefetch(corner + i * stride + j, 0, 2);
+  }
+}
+
 template <int Width, bool Winograd>
 __attribute__((noinline)) void multiply_tile(const Pass& pass, int64_t row, int64_t col) {
   const int64_t lane = row % kLanes, right_words = pass.right_words;
   const Panel rows = panel_at(pass.left + row / kLanes * pass.left_words);
   const Panel cols = panel_at(pass.right + col / kLanes * right_words);
+
+  const int64_t stride = pass.stride, corner = row * stride + col;
+  if (pass.pairs >= kPrefetchPairs) {
+    prefetch_tile(pass.out + corner, stride);
+    if (pass.by_row.entries) prefetch_tile(pass.by_row.entries + corner, stride);
+    if (pass.by_column.entries) prefetch_tile(pass.by_column.entries + corner, stride);
+  }
 
   Sums<Width> sums;
   RG_UNROLL for (int i = 0; i < kTileRows; ++i) {
@@ -73,7 +90,6 @@ __attribute__((noinline)) void multiply_tile(const Pass& pass, int64_t row, int6
     add_one_pair<Width>(sums, left, right, right_words);
   }
 
-  const int64_t stride = pass.stride, corner = row * stride + col;
   const float alpha = pass.alpha;
   Floats tile[kTileRows][Width];
   RG_UNROLL for (int j = 0; j < Width; ++j) {

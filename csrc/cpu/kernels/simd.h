@@ -94,9 +94,22 @@ RG_INLINE void store(T* to, Vec<T> value, int count = kLanesOf<T>) {
   store_bytes(to, value, count * int64_t{sizeof(T)});
 }
 
-RG_INLINE Floats larger(Floats x, Floats y) { return x > y ? x : y; }
+template <class V>
+RG_INLINE V larger(V x, V y) {
+  return x > y ? x : y;
+}
 
 RG_INLINE Floats absolute(Floats x) { return Floats(Words(x) & 0x7fffffffu); }
+
+// max(peak, |x|), for peak >= 0.
+RG_INLINE Floats larger_magnitude(Floats peak, Floats x) {
+#ifdef __AVX512F__
+  return _mm512_range_ps(peak, x, 0b1011);
+#else
+  // Magnitudes order as their bits do, and integers compare faster.
+  return Floats(larger(Ints(peak), Ints(absolute(x))));
+#endif
+}
 
 // Bit i is the top bit of lane i.
 RG_INLINE uint32_t top_bits(Words x) {
@@ -125,6 +138,15 @@ RG_INLINE void add_pair_products(Words& sum, Words x, Words y) {
   sum += Words(vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b)));
 #else
   sum += Words((Ints(x << 16) >> 16) * (Ints(y << 16) >> 16) + (Ints(x) >> 16) * (Ints(y) >> 16));
+#endif
+}
+
+// The low 16 bits of x, with those of y above them.
+RG_INLINE Words low_halves(Words x, Words y) {
+#ifdef __AVX512F__
+  return Words(_mm512_mask_blend_epi16(0xaaaaaaaa, __m512i(x), __m512i(y << 16)));
+#else
+  return (x & 0xffffu) | y << 16;
 #endif
 }
 
