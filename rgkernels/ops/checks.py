@@ -17,6 +17,8 @@ def check_dense_float(tensor: Tensor, name: str) -> None:
         )
     if not has_own_storage(tensor):
         raise TypeError(f"{name} is a {type(tensor).__name__}: pass a plain tensor")
+    if tensor.numel() and not tensor.untyped_storage().nbytes():
+        raise ValueError(f"the storage of {name} was freed: restore it first")
 
 
 def has_own_storage(tensor: Tensor) -> bool:
@@ -26,4 +28,6 @@ def has_own_storage(tensor: Tensor) -> bool:
 
 def dense(tensor: Tensor) -> Tensor:
     """`tensor` with its values in row-major memory, copied only if they are not there yet."""
+    if tensor._is_zerotensor():  # autograd's lazy zeros, which have no memory
+        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
     return tensor.detach().resolve_neg().contiguous()

@@ -50,7 +50,7 @@ def test_without_the_extension_the_fallback_runs_and_says_why_once():
         "print([rgkernels.backend_for(rgkernels.polar(torch.eye(8))) for _ in range(2)])"
     )
     assert result.stdout.strip() == "['torch', 'torch']"
-    assert result.stderr.count("slower torch fallback") == 1
+    assert result.stderr.count("RuntimeWarning") == 1
     assert "C++17 compiler" in result.stderr
 
 

@@ -53,7 +53,11 @@ def assert_stage_matches_float64(stage, slots, options, device):
                     name
                 ].abs().max()
                 torch.testing.assert_close(
-                    result.cpu().double(), expected[name], rtol=ulps, atol=float(floor), msg=name
+                    result.cpu().double(),
+                    expected[name],
+                    rtol=ulps,
+                    atol=float(floor),
+                    msg=lambda text, name=name: f"{name}: {text}",
                 )
 
 

@@ -15,7 +15,10 @@ def extension() -> Any:
 
 def unavailable(device: torch.device) -> str | None:
     module = extension()
-    return module if isinstance(module, str) else None
+    if isinstance(module, str):
+        return module
+    kernels()  # a bad RGKERNELS_CPU_ISA must raise before a step has touched anything
+    return None
 
 
 def kernels() -> Any:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, reduce
 
 import torch
 from torch import Tensor
@@ -11,8 +11,12 @@ from rgkernels.iteration import Iteration, Triple
 from rgkernels.operands import COMPUTE_DTYPE
 
 # How far the Gram form may amplify rounding error before it restarts.
-_MAX_GAIN = {torch.float32: 2e3, torch.float64: 2e3}
-_MAX_GAIN_AUTO = 2e4
+_MAX_GAIN = 2e3
+# Up to this side float32 costs no more than bfloat16, whose errors no longer average out.
+_MAX_FLOAT32_SIDE = 64
+_MAX_STACKED_ENTRIES = 1 << 17
+# From here, leaving out a quarter of a Gram matrix saves more than the second product costs.
+_MIN_HALVED_ENTRIES = 1 << 20
 
 
 def polar(sources: Sequence[Tensor], targets: Sequence[Tensor], iteration: Iteration) -> None:
@@ -26,34 +30,46 @@ def polar(sources: Sequence[Tensor], targets: Sequence[Tensor], iteration: Itera
             torch._foreach_copy_(outputs, result.split([len(stack) for stack in outputs]))
 
 
-def unit_norm(stack: Tensor, eps: float = 0.0, margin: float = 1.0) -> Tensor:
+def _unit_norm(stack: Tensor, eps: float = 0.0, margin: float = 1.0) -> Tensor:
     """Y / (margin max(|Y|, eps)) for each matrix, with no overflow or underflow in the norm."""
+    if stack.is_cpu:  # where looking at the norm waits for nothing
+        norm = _norm(stack)
+        if ((norm > 1e-12) & (norm < 1e18)).all():
+            return stack / (norm.clamp_(min=eps) * margin)
     tiny = torch.finfo(stack.dtype).tiny
     peak = torch.maximum(stack.amax((1, 2), keepdim=True), -stack.amin((1, 2), keepdim=True))
-    peak.clamp_(min=tiny)
+    # A power of two rounds nothing, so both ways give the same bits.
+    peak = peak.log2_().floor_().sub_(1).exp2_().clamp_(min=tiny)
     scaled = stack / peak
-    norm = torch.linalg.vector_norm(torch.linalg.vector_norm(scaled, dim=2), dim=1)
-    return scaled.div_(torch.maximum(norm.view_as(peak), eps / peak).clamp_(min=tiny) * margin)
+    return scaled.div_(torch.maximum(_norm(scaled), eps / peak).clamp_(min=tiny) * margin)
+
+
+def _norm(stack: Tensor) -> Tensor:
+    # Row by row, since one long float32 sum loses digits.
+    rows = torch.linalg.vector_norm(stack, dim=2, keepdim=True)
+    return torch.linalg.vector_norm(rows, dim=1, keepdim=True)
 
 
 def _polar(stack: Tensor, iteration: Iteration) -> Tensor:
     stack = stack.to(COMPUTE_DTYPE[stack.dtype])
     if iteration.precision == "exact":
         return _exact(stack)
-    x = unit_norm(stack, iteration.eps, iteration.margin)
+    x = _unit_norm(stack, iteration.eps, iteration.margin)
     rows, cols = x.shape[1:]
     aspect = max(rows, cols) / min(rows, cols)
     automatic = iteration.precision == "auto" and x.dtype == torch.float32
-    if automatic and aspect < _bfloat16_aspect(x.device):
+    if automatic and min(rows, cols) > _MAX_FLOAT32_SIDE and aspect < _bfloat16_aspect(x.device):
         x = x.bfloat16()
     # The Gram form saves arithmetic on oblong matrices, but needs every bit of float32.
     if aspect > 1.25 and _has_full_precision(x):
-        runs = iteration.segments(_MAX_GAIN_AUTO if automatic else _MAX_GAIN[x.dtype])
+        runs = iteration.segments(_MAX_GAIN)
     else:
         runs = [(step,) for step in iteration.steps]
-    for run in runs:
-        x = _iterate(x, run)
-    return x
+    # On a CPU, stacked products help small matrices only.
+    if x.is_cpu and rows * cols > _MAX_STACKED_ENTRIES:
+        results = [reduce(_iterate, runs, matrix) for matrix in x]
+        return torch.stack(results) if len(x) > 1 else results[0].unsqueeze(0)
+    return reduce(_iterate, runs, x)
 
 
 def _iterate(x: Tensor, steps: Sequence[Triple]) -> Tensor:
@@ -62,23 +78,32 @@ def _iterate(x: Tensor, steps: Sequence[Triple]) -> Tensor:
     With one step this is the plain iteration; with more it is Gram Newton-Schulz (Dao AI Lab,
     2026). The factor is kept as scale I + Q, so that no diagonal rounds the rest away.
     """
-    wide = x.shape[1] <= x.shape[2]
-    r = x @ x.mT if wide else x.mT @ x
+    addmm = torch.addmm if x.ndim == 2 else torch.baddbmm
+    wide = x.shape[-2] <= x.shape[-1]
+    r = _gram(x if wide else x.mT)
     q, scale = r, 1.0
     for number, (a, b, c) in enumerate(steps):
-        z = torch.baddbmm(r, r, r, beta=b, alpha=c)
-        q = torch.baddbmm(q, q, z, beta=a).add_(z, alpha=scale) if number else z
+        z = addmm(r, r, r, beta=b, alpha=c)
+        q = addmm(q, q, z, beta=a).add_(z, alpha=scale) if number else z
         scale *= a
         if number + 1 < len(steps):
-            p = torch.baddbmm(r, r, z, beta=a)
-            r = torch.baddbmm(p, z, p, beta=a)
-    return torch.baddbmm(x, q, x, beta=scale) if wide else torch.baddbmm(x, x, q, beta=scale)
+            p = addmm(r, r, z, beta=a)
+            r = addmm(p, z, p, beta=a)
+    return addmm(x, q, x, beta=scale) if wide else addmm(x, x, q, beta=scale)
+
+
+def _gram(x: Tensor) -> Tensor:
+    if x.ndim > 2 or x.numel() < _MIN_HALVED_ENTRIES:
+        return x @ x.mT
+    half = len(x) // 2
+    lower = x[half:] @ x.T
+    return torch.cat([torch.cat([x[:half] @ x[:half].T, lower[:, :half].T], dim=1), lower])
 
 
 def _exact(stack: Tensor) -> Tensor:
     """U V^T, without the singular values that rounding alone could have made."""
     # MPS has no float64.
-    x = unit_norm((stack.cpu() if stack.is_mps else stack).double())
+    x = _unit_norm((stack.cpu() if stack.is_mps else stack).double())
     poison = x[:, :1, :1] * 0  # NaN for a matrix that is not finite, which the SVD would refuse
     u, s, vh = torch.linalg.svd(x.nan_to_num_(0.0), full_matrices=False)
     noise = max(4 * torch.finfo(stack.dtype).eps, max(x.shape[1:]) * torch.finfo(x.dtype).eps)
@@ -105,5 +130,5 @@ def _bfloat16_aspect(device: torch.device) -> float:
     features = torch.cpu.get_capabilities()
     if features.get("amx_bf16"):
         return torch.inf
-    # Without these instructions bfloat16 is emulated. With them it is about twice float32.
-    return 3.5 if features.get("avx512_bf16") or features.get("bf16") else 0.0
+    # Without these instructions bfloat16 is emulated. With them it is 2 to 4 times float32.
+    return 12.0 if features.get("avx512_bf16") or features.get("bf16") else 0.0

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from rgkernels.backends.fallback.polar import unit_norm
 from rgkernels.backends.fallback.rounding import store_rounded, stream_key
 from rgkernels.backends.fallback.signs import compress_, ef21_update, sign_
 from rgkernels.operands import COMPUTE_DTYPE, Settings, Slot, Stage, present
@@ -14,19 +13,23 @@ from rgkernels.operands import COMPUTE_DTYPE, Settings, Slot, Stage, present
 
 def prepare(slots: Sequence[Slot], settings: Settings) -> None:
     directions = [present(slot.direction) for slot in slots]
-    torch._foreach_copy_(directions, [slot.grad for slot in slots])
+    grads = [slot.grad.to(COMPUTE_DTYPE[slot.grad.dtype]) for slot in slots]
     if settings.coupled and settings.weight_decay:
-        torch._foreach_add_(directions, _exact_models(slots), alpha=settings.weight_decay)
+        grads = [*torch._foreach_add(grads, _exact_models(slots), alpha=settings.weight_decay)]
 
     buffers = [slot.momentum.to(COMPUTE_DTYPE[slot.momentum.dtype]) for slot in slots]
-    torch._foreach_lerp_(buffers, directions, 1 - settings.momentum)
+    torch._foreach_lerp_(buffers, grads, 1 - settings.momentum)
     for slot, buffer in zip(slots, buffers, strict=True):
         if buffer is not slot.momentum:
             slot.momentum.copy_(buffer)
-    if settings.nesterov:
-        torch._foreach_lerp_(directions, buffers, settings.momentum)
-    else:
+    if not settings.nesterov:
         torch._foreach_copy_(directions, buffers)
+    elif directions[0].is_cpu:  # one pass, where a call for each tensor is cheap
+        for direction, grad, buffer in zip(directions, grads, buffers, strict=True):
+            torch.lerp(grad, buffer, settings.momentum, out=direction)
+    else:
+        torch._foreach_copy_(directions, grads)
+        torch._foreach_lerp_(directions, buffers, settings.momentum)
 
     for slot in slots:
         if settings.method.before == Stage.NEURONS:
@@ -42,17 +45,19 @@ def apply(slots: Sequence[Slot], settings: Settings) -> None:
         else:
             _compress(slot, settings.method.after)
 
-    # Each direction becomes its displacement over -lr: lambda D + decay W.
+    # Each direction becomes its displacement: -lr (lambda D + decay W).
+    lr = settings.lr
+    rate = 1.0 if isinstance(lr, Tensor) else -lr  # a float rides on the passes below
     directions = [present(slot.direction) for slot in slots]
     parts = [part for slot in slots for part in slot.layout.parts(present(slot.direction))]
-    torch._foreach_mul_(parts, [scale for slot in slots for scale in slot.layout.scales])
-    if settings.weight_decay and not settings.coupled:
-        models = _exact_models(slots)
-        if settings.cautious:
-            models = [w * (d * w >= 0) for w, d in zip(models, directions, strict=True)]
-        torch._foreach_add_(directions, models, alpha=settings.weight_decay)
-    lr = settings.lr
-    torch._foreach_mul_(directions, -lr.reshape(()) if isinstance(lr, Tensor) else -lr)
+    decayed = _exact_models(slots) if settings.weight_decay and not settings.coupled else []
+    if decayed and settings.cautious:
+        decayed = [w * (d * w >= 0) for w, d in zip(decayed, directions, strict=True)]
+    torch._foreach_mul_(parts, [rate * scale for slot in slots for scale in slot.layout.scales])
+    if decayed:
+        torch._foreach_add_(directions, decayed, alpha=rate * settings.weight_decay)
+    if isinstance(lr, Tensor):
+        torch._foreach_mul_(directions, -lr.reshape(()))
 
     if settings.method.downlink:
         for slot in slots:
@@ -83,11 +88,10 @@ def _logical_parts(slot: Slot) -> list[Tensor]:
 def _equilibrate(slot: Slot) -> None:
     """Scale each row of M to the norm |M| / sqrt(rows)."""
     for part in _logical_parts(slot):
-        # Norms are taken as <Y, Y / |Y|>, which cannot overflow as a sum of squares can.
-        unit = unit_norm(part)
-        total = (unit * part).sum((1, 2), keepdim=True)
-        rows = torch.linalg.vector_norm(unit, dim=2, keepdim=True) * total
-        part.div_(rows.clamp_(min=1e-6)).mul_(total / math.sqrt(part.shape[1]))
+        peak = part.abs().amax((1, 2), keepdim=True).clamp_(min=1e-30)  # keeps the squares in range
+        energies = (part / peak).square_().sum(2, keepdim=True)
+        target = energies.mean(1, keepdim=True).sqrt_() * peak
+        part.div_((energies.sqrt_() * peak).clamp_(min=1e-6)).mul_(target)
 
 
 def _normalize_neurons(slot: Slot, settings: Settings) -> None:
