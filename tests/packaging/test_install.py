@@ -36,7 +36,7 @@ def test_a_wheel_built_from_the_sdist_runs_the_kernels_from_any_folder(checkout,
     (wheel,) = checkout.glob("dist/*.whl")
     install(wheel, tmp_path / "site")
     report, messages = bench(tmp_path / "site")
-    assert report["backend"] == "cpu"
+    assert report["hardware"]["backend"] == "cpu"
     assert "fallback" not in messages
 
 
@@ -46,5 +46,5 @@ def test_a_git_url_with_no_compiler_installs_and_says_once_that_it_falls_back(ch
         subprocess.run([*git, *arguments], cwd=checkout, check=True)
     install(f"git+{checkout.as_uri()}", tmp_path / "site", CXX="no-such-compiler")
     report, messages = bench(tmp_path / "site")
-    assert report["backend"] == "torch"
+    assert report["hardware"]["backend"] == "torch"
     assert messages.count("install a C++17 compiler") == 1

@@ -30,7 +30,7 @@ def polar(sources: Sequence[Tensor], targets: Sequence[Tensor], iteration: Itera
             torch._foreach_copy_(outputs, result.split([len(stack) for stack in outputs]))
 
 
-def _unit_norm(stack: Tensor, eps: float = 0.0, margin: float = 1.0) -> Tensor:
+def unit_norm(stack: Tensor, eps: float = 0.0, margin: float = 1.0) -> Tensor:
     """Y / (margin max(|Y|, eps)) for each matrix, with no overflow or underflow in the norm."""
     if stack.is_cpu:  # where looking at the norm waits for nothing
         norm = _norm(stack)
@@ -54,7 +54,7 @@ def _polar(stack: Tensor, iteration: Iteration) -> Tensor:
     stack = stack.to(COMPUTE_DTYPE[stack.dtype])
     if iteration.precision == "exact":
         return _exact(stack)
-    x = _unit_norm(stack, iteration.eps, iteration.margin)
+    x = unit_norm(stack, iteration.eps, iteration.margin)
     rows, cols = x.shape[1:]
     aspect = max(rows, cols) / min(rows, cols)
     automatic = iteration.precision == "auto" and x.dtype == torch.float32
@@ -103,7 +103,7 @@ def _gram(x: Tensor) -> Tensor:
 def _exact(stack: Tensor) -> Tensor:
     """U V^T, without the singular values that rounding alone could have made."""
     # MPS has no float64.
-    x = _unit_norm((stack.cpu() if stack.is_mps else stack).double())
+    x = unit_norm((stack.cpu() if stack.is_mps else stack).double())
     poison = x[:, :1, :1] * 0  # NaN for a matrix that is not finite, which the SVD would refuse
     u, s, vh = torch.linalg.svd(x.nan_to_num_(0.0), full_matrices=False)
     noise = max(4 * torch.finfo(stack.dtype).eps, max(x.shape[1:]) * torch.finfo(x.dtype).eps)
