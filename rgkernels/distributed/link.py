@@ -1,0 +1,123 @@
+"""Transfers within a process group, on collectives that both gloo and NCCL have."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+T = TypeVar("T")
+
+Wait = Callable[[], object]  # ends a transfer, whose tensors are off limits until then
+
+_ALIGNMENT = 8  # bytes, so that a tensor of any dtype can be viewed within a message
+
+
+class Traffic(NamedTuple):
+    """Bytes of payload that one rank has sent to the others, and received from them."""
+
+    sent: int = 0
+    received: int = 0
+
+    def plus(self, sent: int, received: int) -> "Traffic":
+        return Traffic(self.sent + sent, self.received + received)
+
+
+class Link:
+    """One rank's end of a process group, for tensors on `device`."""
+
+    def __init__(self, group: Any, device: torch.device) -> None:
+        self.group, self.device = group, device
+        self.rank: int = group.rank()
+        self.size: int = group.size()
+        self.traffic = Traffic()
+
+    def swap(
+        self, outgoing: Sequence[Sequence[Tensor]], incoming: Sequence[Sequence[Tensor]]
+    ) -> Wait:
+        """Send `outgoing[j]` to rank j, and fill `incoming[j]` with what rank j sends."""
+        _copy(incoming[self.rank], outgoing[self.rank])
+        if self.size == 1:
+            return _done
+        sources, targets = (
+            [() if peer == self.rank else tensors for peer, tensors in enumerate(side)]
+            for side in (outgoing, incoming)
+        )
+        sent, sent_sizes, views = self._message(sources)
+        _copy(views, [tensor for tensors in sources for tensor in tensors])
+        received, received_sizes, arrived = self._message(targets)
+        work = dist.all_to_all_single(
+            received, sent, received_sizes, sent_sizes, self.group, async_op=True
+        )
+        self.traffic = self.traffic.plus(len(sent), len(received))
+        return _then_copy(work, [tensor for tensors in targets for tensor in tensors], arrived)
+
+    def broadcast(self, tensors: Sequence[Tensor], root: int) -> Wait:
+        """Overwrite `tensors` with rank `root`'s."""
+        if self.size == 1 or not tensors:
+            return _done
+        views: list[Tensor] = []
+        if len(tensors) == 1 and tensors[0].is_contiguous():
+            message = tensors[0].detach().view(-1).view(torch.uint8)
+        else:
+            message, _, views = self._message([tensors])
+        if root == self.rank:
+            _copy(views, tensors)
+            views = []
+            self.traffic = self.traffic.plus(len(message) * (self.size - 1), 0)
+        else:
+            self.traffic = self.traffic.plus(0, len(message))
+        work = dist.broadcast(message, group=self.group, group_src=root, async_op=True)
+        return _then_copy(work, tensors if views else [], views)
+
+    def reduce(self, tensor: Tensor, largest: bool = False) -> Wait:
+        """Overwrite a contiguous `tensor` with the sum, or the `largest`, over the ranks."""
+        if self.size == 1:
+            return _done
+        ring = 2 * tensor.nbytes * (self.size - 1) // self.size
+        self.traffic = self.traffic.plus(ring, ring)
+        op = dist.ReduceOp.MAX if largest else dist.ReduceOp.SUM
+        return dist.all_reduce(tensor, op, self.group, async_op=True).wait
+
+    def average(self, tensor: Tensor) -> Wait:
+        """Overwrite a contiguous `tensor` with its mean over the ranks."""
+        return self.reduce(tensor.div_(self.size))
+
+    def gather(self, value: T) -> list[T]:
+        """Each rank's small Python value."""
+        values = [value] * self.size
+        dist.all_gather_object(values, value, self.group)
+        return values
+
+    def _message(self, parts: Sequence[Sequence[Tensor]]) -> tuple[Tensor, list[int], list[Tensor]]:
+        """Room for all the tensors, the bytes of each part of it, and a view for each tensor."""
+        sizes = [sum(map(_padded_bytes, tensors)) for tensors in parts]
+        message = torch.empty(sum(sizes), dtype=torch.uint8, device=self.device)
+        views, at = [], 0
+        for tensors in parts:
+            for tensor in tensors:
+                views.append(message[at : at + tensor.nbytes].view(tensor.dtype).view(tensor.shape))
+                at += _padded_bytes(tensor)
+        return message, sizes, views
+
+
+def _padded_bytes(tensor: Tensor) -> int:
+    return tensor.nbytes + -tensor.nbytes % _ALIGNMENT
+
+
+def _copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    if targets:
+        torch._foreach_copy_(list(targets), list(sources))
+
+
+def _then_copy(work: Any, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> Wait:
+    def wait() -> None:
+        work.wait()
+        _copy(targets, sources)
+
+    return wait
+
+
+def _done() -> None:
+    pass
