@@ -117,7 +117,8 @@ class MatrixOptimizer(Optimizer):
             **self._own_defaults,
         }
         self._settings(defaults)
-        self.process_group, self.gradients = process_group, gradients
+        if process_group is not None or gradients != self.gradients:
+            self.process_group, self.gradients = process_group, gradients
         super().__init__(params, defaults)
         self._distribute()
 
