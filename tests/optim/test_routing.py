@@ -31,7 +31,9 @@ def table(model, **arguments):
     assert sorted(listed) == sorted(id(p) for p in model.parameters() if p.requires_grad)
     routes = defaultdict(set)
     for group in groups:
-        keys = [f"{key}={group[key]}" for key in ("batch_dims", "transposed", "split") if key in group]
+        keys = [
+            f"{key}={group[key]}" for key in ("batch_dims", "transposed", "split") if key in group
+        ]
         kind = "muon" if group["use_muon"] else "adamw" if group["weight_decay"] else "undecayed"
         for name, param in zip(group["param_names"], group["params"], strict=True):
             if param.ndim < 2:
@@ -135,11 +137,13 @@ MODELS = {
             "adamw": {"stem"},
             "muon batch_dims=0": {"conv.parametrizations.weight.original1"},
             "muon batch_dims=0 transposed=True": {"up"},
-            "undecayed": {"conv.parametrizations.weight.original0", "norm"},
+            "undecayed": {"conv.parametrizations.weight.original0", "norm", "norm.bias"},
         },
     ),
     "bare parameters": (
-        lambda: nn.ParameterList([nn.Parameter(torch.empty(4, 4)), nn.Parameter(torch.empty(1, 4))]),
+        lambda: nn.ParameterList(
+            [nn.Parameter(torch.empty(4, 4)), nn.Parameter(torch.empty(1, 4))]
+        ),
         {"undecayed": {"1"}},
     ),
     "lora": (lambda: lora(llama(), target_modules=["q_proj", "down_proj"]), {}),

@@ -104,7 +104,6 @@ def test_lightning_resumes_and_equals_a_plain_loop(method, tmp_path):
             accelerator="cpu",
             max_epochs=epochs,
             accumulate_grad_batches=2,
-            # Lightning sums the norm in the optimizer's order, which rounds differently.
             gradient_clip_val=CLIP,
             logger=False,
             enable_checkpointing=False,
@@ -117,6 +116,7 @@ def test_lightning_resumes_and_equals_a_plain_loop(method, tmp_path):
     fit(1).save_checkpoint(tmp_path / "first.ckpt")
     resumed = snapshot(fit(2, tmp_path / "first.ckpt").optimizers[0])
     assert_same(resumed, snapshot(fit(2).optimizers[0]))
+    # Lightning sums the gradients' norm in the optimizer's order, which rounds differently.
     torch.testing.assert_close(resumed, by_hand(method, 2))
 
 
