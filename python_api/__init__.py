@@ -12,6 +12,7 @@ from rgkernels.optim.methods import (
     SignSGD,
 )
 from rgkernels.optim.routing import param_groups
+from rgkernels.optim.trace_log import TraceLogRG
 
 __all__ = [
     "EF21MuonSign",
@@ -23,5 +24,6 @@ __all__ = [
     "NorMuon",
     "SignMuon",
     "SignSGD",
+    "TraceLogRG",
     "param_groups",
 ]

@@ -1,6 +1,7 @@
 // rgkernels._cpu. It includes no torch header, so one build serves every version of torch.
 #include "common/binding.h"
 
+#include "common/trace_log_binding.h"
 #include "cpu/crew.h"
 #include "cpu/kernels.h"
 
@@ -10,6 +11,7 @@ using namespace rg;
 using Slots = const std::vector<SlotRow>&;
 using Stacks = const std::vector<StackRow>&;
 using SignRows = const std::vector<SignsRow>&;
+using Layers = const std::vector<trace_log::LayerRow>&;
 using IterationRow = std::tuple<std::vector<std::array<double, 3>>, double, double>;
 
 static Iteration read_iteration(const IterationRow& row) {
@@ -46,6 +48,17 @@ PYBIND11_MODULE(_cpu, module) {
   });
   def("unpack_signs", [](Isa isa, SignRows signs, int threads) {
     isa.kernels->unpack_signs(read_signs(signs), threads);
+  });
+  def("trace_log_run", [](Isa isa, Layers layers, const trace_log::RuleRow& rule,
+                          std::array<Address, 2> routines, int threads) {
+    const Lapack lapack{reinterpret_cast<Stedc<float>>(routines[0]),
+                        reinterpret_cast<Stedc<double>>(routines[1])};
+    return isa.kernels->trace_log_run(trace_log::read_layers(layers), trace_log::read_rule(rule),
+                                      lapack, threads);
+  });
+  def("trace_log_project", [](Isa isa, Layers layers, const trace_log::RuleRow& rule, int threads) {
+    isa.kernels->trace_log_project(trace_log::read_layers(layers), trace_log::read_rule(rule),
+                                   threads);
   });
 
   module.def("instruction_sets", instruction_sets);

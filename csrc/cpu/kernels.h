@@ -4,9 +4,11 @@
 
 #include <array>
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "common/operands.h"
+#include "common/trace_log.h"
 
 namespace rg {
 
@@ -15,9 +17,15 @@ struct Iteration {
   double margin, eps;
 };
 
+// LAPACK's divide-and-conquer solver of tridiagonal eigenproblems. Python finds it at run time.
+template <class T>
+using Stedc = void (*)(char*, int*, T*, T*, T*, int*, T*, int*, int*, int*, int*);
+using Lapack = std::tuple<Stedc<float>, Stedc<double>>;
+
 struct Kernels {
   using Matrices = const std::vector<Matrix>&;
   using Views = const std::vector<Strided>&;
+  using Layers = const std::vector<trace_log::Layer>&;
 
   void (*prepare)(Matrices, const Settings&, int threads);
   void (*polar)(Views sources, Views targets, const Iteration&, int threads);
@@ -26,6 +34,9 @@ struct Kernels {
   void (*ef21_update)(Views estimators, Views targets, int threads);
   void (*pack_signs)(const std::vector<Signs>&, int threads);
   void (*unpack_signs)(const std::vector<Signs>&, int threads);
+  // Projects each layer that has a `param`, and writes the normal of any other. 0 if it declined.
+  std::vector<int> (*trace_log_run)(Layers, const trace_log::Rule&, const Lapack&, int threads);
+  void (*trace_log_project)(Layers, const trace_log::Rule&, int threads);
 };
 
 struct InstructionSet {
@@ -46,6 +57,8 @@ void step(Kernels::Matrices, const Settings&, const Iteration&, int threads);
 void ef21_update(Kernels::Views estimators, Kernels::Views targets, int threads);
 void pack_signs(const std::vector<Signs>&, int threads);
 void unpack_signs(const std::vector<Signs>&, int threads);
+std::vector<int> trace_log_run(Kernels::Layers, const trace_log::Rule&, const Lapack&, int threads);
+void trace_log_project(Kernels::Layers, const trace_log::Rule&, int threads);
 }  // namespace RG_ISA
 #endif
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from rgkernels.iteration import Iteration
 from rgkernels.operands import Settings, Slot
+from rgkernels.trace_log import Layer, Rule
 
 
 class Backend(Protocol):
@@ -52,3 +53,12 @@ class Backend(Protocol):
         self, bits: Sequence[Tensor], scales: Sequence[Tensor], targets: Sequence[Tensor]
     ) -> None:
         """Write +-scale to each flat target."""
+
+    def trace_log_normals(self, layers: Sequence[Layer], rule: Rule) -> None:
+        """Write each layer's `normal`, and the geometry of its `record`. It has no `param`."""
+
+    def trace_log_project(self, layers: Sequence[Layer], rule: Rule) -> None:
+        """Complete each `record`, and add its factor times the `normal` to the `param`."""
+
+    def trace_log_correct(self, layers: Sequence[Layer], rule: Rule) -> None:
+        """Normals and projection, in a bounded workspace. The layers have no `normal`."""

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from rgkernels.backends import fallback
 from rgkernels.backends.cpu.extension import kernels, unavailable
+from rgkernels.backends.cpu.trace_log import trace_log_correct, trace_log_normals, trace_log_project
 from rgkernels.backends.native import mark_written, settings_row, signs_rows, slot_rows, stack_rows
 from rgkernels.backends.staged import step_in_stages
 from rgkernels.iteration import Iteration
@@ -24,6 +25,9 @@ __all__ = [
     "polar",
     "prepare",
     "step",
+    "trace_log_correct",
+    "trace_log_normals",
+    "trace_log_project",
     "unavailable",
     "unpack_signs",
 ]

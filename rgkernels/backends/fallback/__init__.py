@@ -8,6 +8,11 @@ import torch
 from rgkernels.backends.fallback.polar import polar
 from rgkernels.backends.fallback.signs import ef21_update, pack_signs, unpack_signs
 from rgkernels.backends.fallback.stages import apply, prepare
+from rgkernels.backends.fallback.trace_log import (
+    trace_log_correct,
+    trace_log_normals,
+    trace_log_project,
+)
 from rgkernels.backends.staged import step_in_stages
 from rgkernels.operands import Settings, Slot
 
@@ -18,6 +23,9 @@ __all__ = [
     "polar",
     "prepare",
     "step",
+    "trace_log_correct",
+    "trace_log_normals",
+    "trace_log_project",
     "unavailable",
     "unpack_signs",
 ]
