@@ -8,7 +8,11 @@
 #include <new>
 #include <numeric>
 #include <thread>
+#include <utility>
 
+#ifdef _OPENMP
+#include <omp.h>
+#endif
 #ifdef __x86_64__
 #include <xmmintrin.h>
 #endif
@@ -16,9 +20,12 @@
 namespace rg {
 namespace {
 
-// Below this many cycles, waking a thread or moving data to its cache costs more than it saves.
-constexpr double kWorthSharing = 2e5;
+// Below these many cycles, waking a thread or moving data to its cache costs more than it saves.
+constexpr double kWorthWaking = 2e5;
+constexpr double kWorthSharingLoop = 5e4;
 constexpr int64_t kHugePage = int64_t{2} << 20;
+
+bool worth_sharing(const Job& job) { return job.work > job.loops * kWorthSharingLoop; }
 
 // Spins briefly, then lets other threads run, in case there are more threads than cores.
 class Backoff {
@@ -69,15 +76,15 @@ class Workspace {
   int64_t size_ = 0;
 };
 
-void on_threads(int threads, const std::function<void()>& work) {
-  if (threads == 1) return work();
+void on_threads(int threads, const std::function<void(int)>& work) {
+  if (threads == 1) return work(0);
 #ifdef _OPENMP
 #pragma omp parallel num_threads(threads)
-  work();
+  work(omp_get_thread_num());
 #else
   std::vector<std::thread> others;
-  for (int i = 1; i < threads; ++i) others.emplace_back(work);
-  work();
+  for (int i = 1; i < threads; ++i) others.emplace_back(work, i);
+  work(0);
   for (auto& other : others) other.join();
 #endif
 }
@@ -95,21 +102,31 @@ void Team::share(int64_t count, const void* task, Call call) {
     for (int64_t index = 0; index < count; ++index) call(task, index);
     return;
   }
-  count_ = count, task_ = task, call_ = call;
+  task_ = task, call_ = call;
   unfinished_.store(count, std::memory_order_relaxed);
-  unclaimed_.store(count, std::memory_order_release);
-  while (take_task()) continue;
+  const int64_t threads = ranges_.size();
+  for (int64_t thread = 0, first = 0; thread < threads; ++thread) {
+    const int64_t end = ranges_[thread].end = count * (thread + 1) / threads;
+    ranges_[thread].unclaimed.store(end - std::exchange(first, end), std::memory_order_release);
+  }
+  take_tasks(owner_);
   for (Backoff backoff; unfinished_.load(std::memory_order_acquire) > 0;) backoff.wait();
 }
 
-bool Team::take_task() {
-  if (unclaimed_.load(std::memory_order_relaxed) <= 0) return false;
-  // A claim keeps its loop alive, so the fields below are those of the loop that was claimed from.
-  const int64_t left = unclaimed_.fetch_sub(1, std::memory_order_acquire);
-  if (left <= 0) return false;
-  call_(task_, count_ - left);
-  unfinished_.fetch_sub(1, std::memory_order_release);
-  return true;
+bool Team::take_tasks(int thread) {
+  if (unfinished_.load(std::memory_order_relaxed) == 0) return false;
+  int64_t taken = 0;
+  for (size_t turn = 0; turn < ranges_.size(); ++turn) {
+    Range& range = ranges_[(thread + turn) % ranges_.size()];
+    // A claim keeps its loop alive, so the fields read after one are those of that loop.
+    for (int64_t left; range.unclaimed.load(std::memory_order_relaxed) > 0 &&
+                       (left = range.unclaimed.fetch_sub(1, std::memory_order_acquire)) > 0;
+         ++taken) {
+      call_(task_, range.end - left);
+    }
+  }
+  if (taken) unfinished_.fetch_sub(taken, std::memory_order_release);
+  return taken > 0;
 }
 
 // A run of jobs, largest first, with an arena for each of the first few. Whoever starts one of
@@ -138,20 +155,22 @@ class Wave {
   void run(char* memory, const std::function<void(int64_t, Team&, Arena)>& run_job) const {
     const int64_t owners = offsets_.size();
     std::vector<Team> teams(owners);
+    for (Team& team : teams) team.ranges_ = std::vector<Team::Range>(threads_);
     std::atomic<int64_t> seats{0}, next{owners}, unfinished{size_};
-    on_threads(threads_, [&] {
+    on_threads(threads_, [&](int thread) {
       [[maybe_unused]] const FlushToZero flush;
       // A thread takes a second seat only if OpenMP granted fewer threads than were asked for.
       for (int64_t seat; (seat = seats++) < owners;) {
+        teams[seat].owner_ = thread;
         for (int64_t place = seat; place < size_; place = next++) {
-          teams[seat].open_ = threads_ > 1 && jobs_[order_[place]].work > kWorthSharing;
+          teams[seat].open_ = threads_ > 1 && worth_sharing(jobs_[order_[place]]);
           run_job(order_[place], teams[seat], Arena(memory ? memory + offsets_[seat] : nullptr));
           --unfinished;
         }
       }
       for (Backoff backoff; unfinished > 0; backoff.wait()) {
         for (Team& team : teams) {
-          while (team.take_task()) backoff = {};
+          if (team.take_tasks(thread)) backoff = {};
         }
       }
     });
@@ -175,7 +194,7 @@ void run_jobs(const std::vector<Job>& jobs, int threads,
   double work = 0;
   for (const Job& job : jobs) work += job.work;
   // All or one: libgomp ends and restarts threads whenever a team's size changes.
-  if (work < kWorthSharing) threads = 1;
+  if (work < kWorthWaking || (jobs.size() == 1 && !worth_sharing(jobs[0]))) threads = 1;
 
   std::vector<Wave> waves;
   int64_t scratch = 0;

@@ -49,12 +49,19 @@ class alignas(128) Team {
   friend class Wave;
   using Call = void (*)(const void* task, int64_t index);
 
-  void share(int64_t count, const void* task, Call call);
-  bool take_task();
+  // A loop is cut into a range for each thread, which takes its own before any other's. So a thread
+  // meets the same rows loop after loop, and finds them in its cache.
+  struct alignas(128) Range {
+    std::atomic<int64_t> unclaimed{0};
+    int64_t end = 0;
+  };
 
-  std::atomic<int64_t> unclaimed_{0};
+  void share(int64_t count, const void* task, Call call);
+  bool take_tasks(int thread);
+
+  std::vector<Range> ranges_;
+  int owner_ = 0;
   std::atomic<int64_t> unfinished_{0};
-  int64_t count_ = 0;
   const void* task_ = nullptr;
   Call call_ = nullptr;
   bool open_ = false;  // to helpers
@@ -63,6 +70,7 @@ class alignas(128) Team {
 struct Job {
   int64_t scratch;  // bytes
   double work;      // about the cycles that one core would take
+  int loops = 4;    // about how often it calls parallel_for
 };
 
 // Calls run(index, team, arena) for each job. Subnormal results flush to zero meanwhile.

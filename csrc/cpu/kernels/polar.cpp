@@ -157,12 +157,12 @@ class GramIteration {
   uint32_t* slab_memory_;
 };
 
-// A step multiplies the rounding error of R by a^2, so a run must end before that passes 200.
-std::vector<Run> runs_of(const std::vector<Step>& steps) {
+// A step multiplies the rounding error of R by a^2, so a run must end before that passes a limit.
+std::vector<Run> runs_of(const std::vector<Step>& steps, double max_gain) {
   std::vector<Run> runs;
   double gain = INFINITY;
   for (const Step& step : steps) {
-    if (gain > 200) runs.emplace_back(), gain = 1;
+    if (gain > max_gain) runs.emplace_back(), gain = 1;
     runs.back().push_back(step);
     gain *= std::max(step[0] * step[0], 2.0);
   }
@@ -181,14 +181,16 @@ View<float> take_iterate(Arena& arena, int64_t rows, int64_t cols) {
 Job polar_job(int64_t rows, int64_t cols) {
   Arena sizes;
   const View<float> x = take_iterate(sizes, rows, cols);
-  if (!is_thin(rows, cols)) GramIteration(sizes, x);
+  if (is_thin(rows, cols)) return {sizes.used(), 8.0 * rows * cols};
+  GramIteration(sizes, x);
   const double size = double(std::min(rows, cols));
-  return {sizes.used(), (double(rows) * cols + 2 * size * size) * (4 + size / 32)};
+  return {sizes.used(), (double(rows) * cols + 2 * size * size) * (4 + size / 32), 40};
 }
 
 void polar_in_place(Team& team, Arena arena, View<float> x, double energy,
                     const Iteration& iteration) {
-  const std::vector<Run> runs = runs_of(iteration.steps);
+  const bool thin = is_thin(x.rows, x.cols);
+  const std::vector<Run> runs = runs_of(iteration.steps, thin ? 1e9 : 200);
   const double norm = std::sqrt(energy);
   const double divisor = std::max(norm, iteration.eps) * iteration.margin;
   double scale = !std::isfinite(norm) ? NAN : norm > 0 ? 1 / divisor : 1;
@@ -199,7 +201,7 @@ void polar_in_place(Team& team, Arena arena, View<float> x, double energy,
       store(x.at(row, col), load(x.at(row, col), count) * root * root, count);
     });
   }
-  if (is_thin(x.rows, x.cols)) return thin_polar(team, x, runs, scale);
+  if (thin) return thin_polar(team, x, runs, scale);
   GramIteration(arena, x).run(team, runs, float(scale));
 }
 
@@ -210,16 +212,18 @@ void polar(Kernels::Views sources, Kernels::Views targets, const Iteration& iter
   run_jobs(jobs, threads, [&](int64_t index, Team& team, Arena arena) {
     const Strided from = sources[index], to = targets[index];
     const View<float> x = take_iterate(arena, from.rows, from.cols);
+    const View<float> in = joined(x, from.stride), out = joined(x, to.stride);
     const double energy = sweep<float>(
-        team, x.rows, x.cols, [=](int64_t row, int64_t col, int count, auto& sum) RG_LAMBDA {
+        team, in.rows, in.cols, [=](int64_t row, int64_t col, int count, auto& sum) RG_LAMBDA {
           const Floats entries = load<float>(from.array, row * from.stride + col, count);
           store(x.at(row, col), entries, count);
           sum.add_squares(entries);
         });
     polar_in_place(team, arena, x, energy, iteration);
-    sweep<float>(team, x.rows, x.cols, [=](int64_t row, int64_t col, int count, auto&) RG_LAMBDA {
-      store<float>(to.array, row * to.stride + col, load(x.at(row, col), count), count);
-    });
+    sweep<float>(
+        team, out.rows, out.cols, [=](int64_t row, int64_t col, int count, auto&) RG_LAMBDA {
+          store<float>(to.array, row * to.stride + col, load(x.at(row, col), count), count);
+        });
   });
 }
 

@@ -124,11 +124,16 @@ template <bool Winograd>
 void multiply_chunk(Team& team, const Product& product, const Pass& pass) {
   const int64_t rows = product.out.rows, cols = product.out.cols;
   const int64_t height = std::min(kMaxTaskRows, round_up(ceil_div(rows, 4), kTaskCols));
-  const int64_t across = ceil_div(cols, kTaskCols), down = ceil_div(rows, height);
-  team.parallel_for(down * across, [&](int64_t task) {
-    // From the bottom, so that a triangle ends with its shortest tasks.
-    const int64_t top = (down - 1 - task / across) * height, bottom = std::min(rows, top + height);
-    const int64_t left = task % across * kTaskCols, right = std::min(cols, left + kTaskCols);
+  const auto tasks_across = [&](int64_t top) {
+    return ceil_div(product.lower ? std::min(rows, top + height) : cols, kTaskCols);
+  };
+  int64_t tasks = 0;
+  for (int64_t top = 0; top < rows; top += height) tasks += tasks_across(top);
+  team.parallel_for(tasks, [&](int64_t task) {
+    int64_t top = 0;
+    for (; task >= tasks_across(top); top += height) task -= tasks_across(top);
+    const int64_t bottom = std::min(rows, top + height);
+    const int64_t left = task * kTaskCols, right = std::min(cols, left + kTaskCols);
     for (int64_t col = left; col < right; col += 2 * kLanes) {
       for (int64_t row = product.lower ? std::max(top, col) : top; row < bottom; row += kTileRows) {
         if (col + kLanes >= cols || (product.lower && col + kLanes > row)) {

@@ -77,6 +77,7 @@ template <class T>
 double prepare_matrix(Team& team, const Matrix& matrix, const Settings& settings, View<T> x) {
   const Entries<T> entries(matrix, settings);
   const Stage stage = settings.method.before;
+  if (stage != Stage::kNeurons) x = joined(x, matrix.stride);
   const double total = sweep<T>(
       team, x.rows, x.cols, [=](int64_t row, int64_t col, int count, Wide<T>& sum) RG_LAMBDA {
         const int64_t at = row * entries.stride + col;
@@ -108,6 +109,7 @@ template <class T>
 void apply_matrix(Team& team, const Matrix& matrix, const Settings& settings, View<T> x) {
   const Entries<T> entries(matrix, settings);
   const Stage stage = settings.method.after;
+  if (stage != Stage::kNeurons) x = joined(x, matrix.stride);
   const bool downlink = settings.method.downlink;
   const auto mean = [&](const auto& visit) {
     return T(sweep<T>(team, x.rows, x.cols, visit) / double(x.rows * x.cols));
@@ -152,7 +154,8 @@ bool is_entrywise(const Method& method) {
 template <class T>
 void step_entrywise(Team& team, const Matrix& matrix, const Settings& settings) {
   const Entries<T> entries(matrix, settings);
-  sweep<T>(team, matrix.rows, matrix.cols,
+  const int64_t rows = matrix.stride == matrix.cols ? 1 : matrix.rows;
+  sweep<T>(team, rows, matrix.rows * matrix.cols / rows,
            [=](int64_t row, int64_t col, int count, Wide<T>&) RG_LAMBDA {
              const int64_t at = row * entries.stride + col;
              entries.move(at, count, sign(entries.advance(at, count)));

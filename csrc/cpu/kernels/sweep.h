@@ -24,6 +24,17 @@ struct View {
   }
 };
 
+// A matrix with a side this short is *thin*: it is stored with no padding, and not in int16.
+constexpr int kMaxThin = 4;
+
+// A tall thin matrix as one row, where `x` and the arrays swept beside it have no gaps, so that its
+// vectors are full. The view's offsets still hold.
+template <class T>
+View<T> joined(View<T> x, int64_t other_stride) {
+  if (x.cols > kMaxThin || x.stride != x.cols || other_stride != x.cols) return x;
+  return {x.data, 1, x.rows * x.cols, x.rows * x.cols};
+}
+
 // A job that makes a few passes over memory and needs no scratch.
 inline Job sweep_job(int64_t entries) { return {0, 2.0 * entries}; }
 

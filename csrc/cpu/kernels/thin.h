@@ -10,8 +10,6 @@ namespace rg::RG_ISA {
 using Step = std::array<double, 3>;
 using Run = std::vector<Step>;
 
-constexpr int kMaxThin = 4;
-
 template <int N>
 struct Small {
   double at[N][N] = {};
