@@ -34,6 +34,8 @@ def peers(device: torch.device, compile: bool) -> dict[str, Contestant]:
         Contestant("batched-f32", partial(_Batched, torch.float32, False), True, torch.float32),
     ]
     if compile:
+        # Each shape is one more compilation, and past this limit the rest would run eagerly.
+        torch._dynamo.config.recompile_limit = 256
         found.append(Contestant("compiled", partial(_Batched, torch.bfloat16, True), True))
     packaged = [
         Contestant("timm", _timm),
@@ -43,6 +45,7 @@ def peers(device: torch.device, compile: bool) -> dict[str, Contestant]:
     ]
     if device.type == "cuda":
         packaged.append(Contestant("emerging-optimizers+syrk", partial(_emerging, True)))
+    if device.type == "cuda" and compile:  # it has no eager mode
         packaged.append(Contestant("gram-newton-schulz", _gram_newton_schulz, takes_stacks=True))
     found += [peer for peer in packaged if installed_version(peer.name.partition("+")[0])]
     return {peer.name: peer for peer in found}
@@ -55,8 +58,6 @@ class _Batched:
         self._products = products
         self._update: Callable[..., None] = _batched_update
         if compile:
-            # Each shape is one more compilation, and past this limit the rest would run eagerly.
-            torch._dynamo.config.recompile_limit = 256
             self._update = torch.compile(_batched_update, dynamic=False, fullgraph=True)
         self._alike = defaultdict(list)
         for param in params:

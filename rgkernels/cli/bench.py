@@ -55,7 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--gradients",
         default="gaussian",
         choices=GRADIENTS,
-        help="power-law gradients are ill-conditioned like real ones, which can cost us more",
+        help="power-law gradients are ill-conditioned like real ones",
     )
     add(
         "--compile",
@@ -69,6 +69,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     device = _device(args.device)
+    for names in (args.method or [], args.peers or []):  # as in `--method all mlp3`
+        args.workloads = [*args.workloads, *(name for name in names[1:] if name in WORKLOADS)]
+        names[1:] = [name for name in names[1:] if name not in WORKLOADS]
     if not 0 < args.seconds < math.inf:
         raise ValueError(f"--seconds must be positive, not {args.seconds}")
     if args.threads is not None:

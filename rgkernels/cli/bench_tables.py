@@ -28,19 +28,14 @@ def show_peers(report: Record) -> None:
     say(
         "Matmul share: the Gram form's operations (one restart, symmetric products halved) per "
         f"second of our step, over torch's best matmul rate here, {rate:,.0f} GFLOP/s. Our kernels "
-        "can pass 100%: they may use int16, and skip the restart."
+        "can pass 100%: on a CPU they multiply in int16."
     )
     if stand_ins := [r["workload"] for r in results if r["baseline"] not in (TORCH, None)]:
         say(f"Costs and accuracy are those of torch-f32 for {', '.join(stand_ins)}.")
     ran = dict.fromkeys(name for result in results for name in result["peers"])
     eagerly = "" if report["options"]["compile"] else " (none compiled; see --compile)"
     say(f"Peers: {', '.join(ran) or 'none'}{eagerly}.")
-    for result in results:
-        if slow := result["left_out"]:
-            say(
-                f"{result['workload']}: no time for {', '.join(slow)} (up to about "
-                f"{max(slow.values()):.2g} s a step). Raise --seconds, or name them in --peers."
-            )
+    _show_left_out(results)
     _show_failures(results)
 
 
@@ -108,6 +103,18 @@ def _number(value: float | None, form: str | None = None) -> str:
     if value is None:
         return "-"
     return (form or ("{:.2f}" if value < 10 else "{:.1f}")).format(value)
+
+
+def _show_left_out(results: list[Record]) -> None:
+    workloads = defaultdict(list)
+    for result in results:
+        if result["left_out"]:
+            workloads[", ".join(result["left_out"])].append(result["workload"])
+    for names, where in workloads.items():
+        say(f"There was no time for {names} on {', '.join(where)}.")
+    if workloads:
+        longest = max(seconds for result in results for seconds in result["left_out"].values())
+        say(f"A step would take up to {longest:.2g} s. Raise --seconds, or name them in --peers.")
 
 
 def _show_failures(results: list[Record]) -> None:

@@ -134,6 +134,12 @@ def test_no_arguments_means_the_cpu_workloads_in_80_columns(command, monkeypatch
     assert "failed" not in out
 
 
+def test_a_workload_may_follow_a_list_of_names(command, monkeypatch):
+    monkeypatch.setattr(bench, "workload", lambda name, device: [(16, 24)])
+    for arguments in ("--method Muon vit", "--peers torch batched vit"):
+        assert [r["workload"] for r in command.json(f"bench {arguments}")["results"]] == ["vit"]
+
+
 def test_a_peer_that_fails_is_reported_and_the_rest_run(command, monkeypatch):
     def broken(params):
         print("a peer's banner")
