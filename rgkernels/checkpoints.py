@@ -48,7 +48,10 @@ def _files(path: Path) -> list[Path]:
             raise ValueError(f"the folder {path} has no Hugging Face weights: name a file")
         return [file for entry in found for file in _files(entry)]
     if path.name.endswith(".index.json"):
-        shards = json.loads(path.read_bytes()).get("weight_map", {}).values()
+        try:
+            shards = json.loads(path.read_bytes())["weight_map"].values()
+        except (ValueError, KeyError, TypeError) as error:
+            raise ValueError(f"{path} is not a shard index with a weight_map") from error
         return [path.with_name(shard) for shard in sorted(set(shards))]
     return [path]
 

@@ -34,6 +34,9 @@ class Race:
             with self._guard(contestant.name):
                 self._entries[contestant.name] = Entry(contestant, weights, self._grads)
                 self._seconds[contestant.name] = [self._time(contestant.name)]
+                # A GPU peer may compile again, or record a graph, in the steps that follow.
+                for _ in range(2 if self._device.type == "cuda" else 0):
+                    self._time(contestant.name)
 
     def run(self, seconds: float) -> "Race":
         """Time rounds for about `seconds`. Each has a new order, so that no one always follows

@@ -67,6 +67,9 @@ def test_a_sharded_folder_reads_as_one_model(tmp_path):
     save_file({"stale": torch.ones(2)}, tmp_path / "consolidated.safetensors")
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
     assert_reads(tmp_path)
+    (tmp_path / "model.safetensors.index.json").write_text("{")
+    with pytest.raises(ValueError, match=r"index\.json is not a shard index"):
+        read_tensors(tmp_path)
 
 
 class Touches:
