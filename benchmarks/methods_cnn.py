@@ -67,7 +67,7 @@ def main() -> None:
     add = parser.add_argument
     add("--data", type=Path, default="/usr/share/datasets/fashion-mnist", help="the four .gz files")
     add("--methods", nargs="+", default=OPTIMIZERS, choices=OPTIMIZERS)
-    add("--rates", nargs="+", type=float, default=[0, 0.003, 0.01, 0.03, 0.1])
+    add("--rates", nargs="+", type=float, default=[0, 0.01, 0.03, 0.1, 0.3, 1])
     add("--steps", type=int, default=400)
     add("--seed", type=int, default=0)
     args = parser.parse_args()

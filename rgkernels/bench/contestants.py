@@ -63,8 +63,9 @@ def ours(method: str) -> Contestant:
     return Contestant(f"rgkernels.{method}", build, takes_stacks=True)
 
 
-def eager(method: str, products: torch.dtype, name: str = "eager") -> Contestant:
+def eager(method: str, products: torch.dtype, name: str | None = None) -> Contestant:
     def build(params: list[Parameter]) -> Stepper:
         return Eager(params, method, products, **HYPERPARAMETERS)
 
+    name = name or ("eager-f32" if products == torch.float32 else "eager")
     return Contestant(name, build, products=products)

@@ -15,6 +15,7 @@ from rgkernels.bench.peers import PACKAGES, installed_version
 
 # What holds our kernels, or torch's, to a back end or an instruction set.
 _VARIABLES = ("ATEN_CPU_CAPABILITY", "ONEDNN_MAX_CPU_ISA", "MKL_ENABLE_INSTRUCTIONS")
+_LONG_ENOUGH = 0.01  # seconds in which a product reaches the full rate
 
 
 def versions() -> dict[str, str]:
@@ -66,14 +67,20 @@ def seconds_of(work: Callable[[], object], device: torch.device) -> float:
 
 @cache
 def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
-    """Operations a second of torch's (X X^T) X, on the first square X that takes 10 ms."""
-    size = 64
-    while True:
-        x = torch.randn(size, size, device=device).to(dtype)
-        best = min(seconds_of(lambda x=x: x @ x.T @ x, device) for _ in range(4))  # type: ignore[misc]
-        if best > 0.01 or size >= 8192:
-            return 4 * size**3 / best
+    """Operations a second of torch's (X X^T) X, on the first square X that is slow enough."""
+    size, best = 32, 0.0
+    while best < _LONG_ENOUGH and size < 8192:
         size *= 2
+        best = _best_product_seconds(torch.randn(size, size, device=device).to(dtype))
+    return 4 * size**3 / best
+
+
+def _best_product_seconds(x: torch.Tensor) -> float:
+    """A stall makes a small product look long, so a long one is tried for most of a second."""
+    times: list[float] = []
+    while len(times) < 3 or (min(times) >= _LONG_ENOUGH and sum(times) < 0.8):
+        times.append(seconds_of(lambda: x @ x.T @ x, x.device))
+    return min(times)
 
 
 def fastest_products(device: torch.device) -> torch.dtype:

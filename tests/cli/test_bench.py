@@ -19,6 +19,9 @@ CPU, CUDA = torch.device("cpu"), torch.device("cuda")
 TINY = "--shapes 48x32:2 2x16x24"
 
 
+measured_rate = machine.matmul_rate.__wrapped__
+
+
 @pytest.fixture
 def rates(monkeypatch):
     """Stands in for the measured matmul rates, so that no test depends on this machine's speed."""
@@ -159,6 +162,16 @@ def test_emulated_bfloat16_gives_way_to_float32(command, rates):
     assert result["peers"].keys() == set(peers.FLOAT32_PEERS)
     assert result["left_out"]["torch"] > 100
     assert "no time for torch" in command(f"bench {TINY} --seconds 0.01")
+
+
+def test_a_stall_does_not_pass_for_a_slow_matmul(monkeypatch):
+    stalls = [0.02] * 20
+
+    def seconds_of(work, device):
+        return stalls.pop() if stalls else 4 * len(work()) ** 3 / 2e9
+
+    monkeypatch.setattr(machine, "seconds_of", seconds_of)
+    assert measured_rate(CPU, torch.float32) == pytest.approx(2e9)
 
 
 def test_contestants_alternate_and_always_see_the_same_gradients():
