@@ -29,8 +29,8 @@ class Case:
             lambda: seconds_of(work, self.device), setup=setup, rounds=7, warmup_rounds=2
         )
 
-    def time_steps(self, contestant: Contestant, gradients: str = "gaussian") -> None:
-        entry = Entry(contestant, *Data(self.device, gradients=gradients).draw(self.shapes))
+    def time_steps(self, contestant: Contestant) -> None:
+        entry = Entry(contestant, *Data(self.device).draw(self.shapes))
         self.time(entry.step, entry.attach_gradients)
 
 

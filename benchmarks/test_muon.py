@@ -5,12 +5,10 @@ import torch
 
 from rgkernels.bench.contestants import ours
 from rgkernels.bench.peers import peers
-from rgkernels.bench.workloads import GRADIENTS
 
 
-@pytest.mark.parametrize("gradients", GRADIENTS)
-def test_muon(case, gradients):
-    case.time_steps(ours("Muon"), gradients)
+def test_muon(case):
+    case.time_steps(ours("Muon"))
 
 
 @pytest.mark.parametrize("name", peers(torch.device("cuda"), compile=True))

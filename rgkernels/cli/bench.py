@@ -55,7 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--gradients",
         default="gaussian",
         choices=GRADIENTS,
-        help="power-law gradients are ill-conditioned like real ones",
+        help="power-law gradients are ill-conditioned like real ones: a harder test of accuracy",
     )
     add(
         "--compile",

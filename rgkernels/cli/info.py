@@ -38,9 +38,10 @@ def _devices() -> list[torch.device]:
 
 
 def _cpu_build() -> dict[str, str]:
-    if reason := why_not("cpu", torch.device("cpu")):
-        return {"missing": reason}
-    module, built = extension(), instruction_sets()
+    module = extension()
+    if isinstance(module, str):
+        return {"missing": module}
+    built = instruction_sets()
     return {
         "compiler": module.compiler,
         "instruction sets": ", ".join(built),

@@ -5,8 +5,7 @@ import sys
 import pytest
 
 import rgkernels
-from rgkernels.backends import cpu
-from rgkernels.backends.cpu.extension import kernels
+from rgkernels.backends.cpu import extension
 
 
 def words(text):
@@ -14,7 +13,7 @@ def words(text):
 
 
 def test_it_names_the_kernels_that_will_run(command):
-    assert f"{kernels().name} is the fastest" in words(command("info"))
+    assert f"{extension.kernels().name} is the fastest" in words(command("info"))
 
 
 @pytest.mark.parametrize(
@@ -32,7 +31,7 @@ def test_it_explains_what_the_environment_asks_for(command, monkeypatch, variabl
 
 
 def test_it_says_why_the_fallback_runs(command, monkeypatch):
-    monkeypatch.setattr(cpu, "unavailable", lambda device: "no compiler was found")
+    monkeypatch.setattr(extension, "load_extension", lambda *_: "no compiler was found")
     out = words(command("info"))
     assert "missing no compiler was found" in out
     assert "torch no compiler was found" in out

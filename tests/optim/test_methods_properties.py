@@ -1,6 +1,5 @@
 """What holds for the nine methods whatever the gradients are."""
 
-import io
 import math
 
 import pytest
@@ -10,6 +9,7 @@ import rgkernels
 from rgkernels import optim
 from tests.accuracy import relative_error
 from tests.optim.method_runs import BARE, Run, direction, each_method, gaussians
+from tests.optim.stepping import assert_same, through_a_file
 
 
 def change_with_scale(method, scale, device, dtype, **options):
@@ -120,11 +120,10 @@ def test_a_resume_is_exact(device, method, dtype):
     start, *gradients = gaussians(7, 12, 20, device=device, dtype=dtype)
     whole = Run(method, start, lr=0.01, seed=5)
     halfway = whole.feed(*gradients[:3])
-    torch.save(whole.optimizer.state_dict(), file := io.BytesIO())
     resumed = Run(method, halfway)
-    resumed.optimizer.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    resumed.optimizer.load_state_dict(through_a_file(whole.optimizer.state_dict()))
     assert torch.equal(resumed.feed(*gradients[3:]), whole.feed(*gradients[3:]))
-    torch.testing.assert_close(resumed.state, whole.state, rtol=0, atol=0)
+    assert_same(resumed.state, whole.state)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64])
