@@ -47,16 +47,16 @@ def matrix_slots(
 ) -> list[Slot]:
     """The slots as `states` has them. Those that become the screen's suspects are not usable."""
 
-    def column(key: str | None, dtypes: list[Any], shapes: Iterable[Any]) -> Iterable[Any]:
+    def column(key: str | None, dtypes: Iterable[Any], shapes: Iterable[Any]) -> Iterable[Any]:
         if key is None:
             return repeat(None)
-        tensors = [d and state.get(key) for state, d in zip(states, dtypes, strict=True)]
+        tensors = [state.get(key) for state in states]
         screen.require(tensors, dtypes, shapes)
         return tensors
 
     keys = full_size_keys(method)
     wide = list(map(COMPUTE_DTYPE.get, screen.dtypes))
-    counters = [torch.int64 if d in _ROUNDED else None for d in screen.dtypes]
+    counter = None if _ROUNDED.isdisjoint(screen.dtypes) else "step"
     neurons = SECOND_MOMENT if method.after == Stage.NEURONS else None
     return list(
         map(
@@ -65,11 +65,11 @@ def matrix_slots(
             indices,
             screen.params,
             screen.grads,
-            column(keys["momentum"], list(map(_MOMENTUM_DTYPE.get, screen.dtypes)), screen.shapes),
+            column(keys["momentum"], map(_MOMENTUM_DTYPE.get, screen.dtypes), screen.shapes),
             column(keys.get("estimator"), wide, screen.shapes),
             column(keys.get("residual"), wide, screen.shapes),
             column(neurons, wide, map(_neurons, layouts)),
-            column("step" if any(counters) else None, counters, repeat(())),
+            column(counter, repeat(torch.int64), repeat(())),
         )
     )
 

@@ -30,46 +30,32 @@ class Screen:
         self.dtypes = [param.dtype for param in params]
         self.devices = [param.device for param in params]
         self.suspects = {i for i, dtype in enumerate(self.dtypes) if dtype not in COMPUTE_DTYPE}
-        self._require_memory(params)
+        self.require(params, self.dtypes, self.shapes)
         self.require(grads, self.dtypes, self.shapes)
 
     def require(
         self, tensors: list[Any], dtypes: Iterable[Any], shapes: Iterable[tuple[int, ...]]
     ) -> None:
-        """Each tensor must be contiguous on its parameter's device, unless its dtype is None."""
-        self._suspect(
-            i
-            for i, tensor, dtype, shape, device in zip(
-                count(), tensors, dtypes, shapes, self.devices
-            )
-            if dtype is not None
-            and not (
-                type(tensor) in _PLAIN_TYPES
-                and tensor.dtype is dtype
-                and tensor.shape == shape
-                and tensor.device == device
-            )
-        )
-        self._require_memory(tensors)
-
-    def _require_memory(self, tensors: list[Any]) -> None:
-        self._suspect(
-            i
-            for i, tensor in enumerate(tensors)
-            if tensor is not None
-            and not (
-                type(tensor) in _PLAIN_TYPES
-                and tensor.is_contiguous()
-                and tensor.untyped_storage().nbytes() - tensor.nbytes
-                >= ((offset := tensor.storage_offset()) and offset * tensor.itemsize)
-            )
-        )
-
-    def _suspect(self, positions: Iterable[int]) -> None:
+        """Each must be a contiguous tensor on its parameter's device, with its dtype and shape."""
+        are_params = tensors is self.params  # these set the standard
         try:
-            self.suspects.update(positions)
+            self.suspects.update(
+                i
+                for i, t, dtype, shape, device in zip(
+                    count(), tensors, dtypes, shapes, self.devices
+                )
+                if not (
+                    type(t) in _PLAIN_TYPES
+                    and (
+                        are_params or (t.dtype is dtype and t.shape == shape and t.device == device)
+                    )
+                    and t.is_contiguous()
+                    and t.untyped_storage().nbytes() - t.nbytes
+                    >= ((offset := t.storage_offset()) and offset * t.itemsize)
+                )
+            )
         except RuntimeError:  # a sparse tensor has no storage to ask about
-            self.suspects.update(range(len(self.params)))
+            self.suspects.update(range(len(tensors)))
 
 
 def check_gradient(param: Tensor, grad: Tensor) -> None:
