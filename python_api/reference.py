@@ -17,7 +17,7 @@ from rgkernels.layout import Layout, matrix_layout
 from rgkernels.ops.polar import polar
 from rgkernels.optim import methods
 from rgkernels.optim.auxiliary import ADAMW_DEFAULTS
-from rgkernels.optim.hyperparameters import Group
+from rgkernels.optim.hyperparameters import LAYOUT_KEYS, Group
 
 __all__ = [
     "Muon",
@@ -62,7 +62,9 @@ class SingleDeviceMuon(methods.Muon):
         return torch.zeros_like(param)
 
     def _layout(self, group: Group, shape: torch.Size) -> Layout:
-        return _layout(shape)
+        if any(group.get(key) is not None for key in ("adjust_lr_fn", *LAYOUT_KEYS)):
+            return super()._layout(group, shape)
+        return _default_layout(shape)
 
 
 class Muon(SingleDeviceMuon):
@@ -98,7 +100,7 @@ class MuonWithAuxAdam(SingleDeviceMuonWithAuxAdam, Muon):
 
 
 @lru_cache(maxsize=1024)
-def _layout(shape: torch.Size) -> Layout:
+def _default_layout(shape: torch.Size) -> Layout:
     """4-D is one matrix and the rest are stacks. Either way the last two sizes give lambda."""
     return matrix_layout(
         shape,

@@ -152,3 +152,20 @@ def test_a_fresh_optimizer_resumes_through_distributed_checkpoint(method, dtype,
     dcp.load(template, checkpoint_id=tmp_path)
     set_optimizer_state_dict(twin, fresh, template, options=options)
     assert_same(snapshot(run(fresh, [2])), snapshot(run(saved, [2])))
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("saver", [torch.optim.Muon, EF21MuonSign])
+def test_distributed_checkpoint_carries_over_another_optimizers_momentum(saver, tmp_path, recwarn):
+    model = nn.Linear(8, 12, bias=False)
+    saved = run(saver(model.parameters()), [0])
+    dcp.save(get_optimizer_state_dict(model, saved), checkpoint_id=tmp_path)
+    model.zero_grad()
+    fresh = Muon(model.parameters())
+    template = get_optimizer_state_dict(model, fresh)
+    planner = dcp.DefaultLoadPlanner(allow_partial_load=saver is torch.optim.Muon)
+    dcp.load(template, checkpoint_id=tmp_path, planner=planner)
+    set_optimizer_state_dict(model, fresh, template)
+    assert_same(*(each.state[model.weight]["momentum_buffer"] for each in (fresh, saved)))
+    warned = any("checkpoint of EF21MuonSign" in str(warning.message) for warning in recwarn)
+    assert warned == (saver is EF21MuonSign)

@@ -2,7 +2,7 @@ import muon
 import pytest
 import torch
 
-from rgkernels.optim import reference
+from rgkernels.optim import Muon, reference
 from tests.accuracy import assert_contract, relative_error
 from tests.optim.stepping import (
     assert_same,
@@ -86,6 +86,14 @@ def test_a_missing_gradient_counts_as_zero():
     missing.step()
     zero.step()
     assert_same(snapshot(missing), snapshot(zero))
+
+
+def test_group_keys_are_honoured():
+    ours, plain = (
+        run(build([{"params": parameters((8, 4, 3)), "batch_dims": 0}], 0.02, 0.0), [0])
+        for build in (reference.SingleDeviceMuon, Muon)
+    )
+    assert_same(snapshot(ours), snapshot(plain))
 
 
 def test_names_are_sorted_with_their_parameters():
