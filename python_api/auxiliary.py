@@ -105,11 +105,13 @@ def adamw_step(slots: Sequence[AdamWSlot], settings: AdamWSettings) -> None:
     batches = defaultdict(list)
     for slot in slots:
         # By type too: one call cannot mix plain tensors with wrappers such as DTensor.
-        batches[slot.fused, slot.param.is_cuda, type(slot.param)].append(slot)
-    for (fused, on_gpu, _), batch in batches.items():
-        params = [slot.param for slot in batch]
+        batches[slot.fused, slot.param.device, type(slot.param)].append(slot)
+    for (fused, device, _), batch in batches.items():
+        options = settings._asdict()
+        if isinstance(settings.lr, Tensor):  # the kernel reads it as one float32 on its own device
+            options["lr"] = settings.lr.to(device, torch.float32).reshape(())
         adamw(
-            params,
+            [slot.param for slot in batch],
             [slot.grad for slot in batch],
             [slot.state["exp_avg"] for slot in batch],
             [slot.state["exp_avg_sq"] for slot in batch],
@@ -117,8 +119,8 @@ def adamw_step(slots: Sequence[AdamWSlot], settings: AdamWSettings) -> None:
             [slot.state["step"] for slot in batch],
             foreach=False,
             fused=fused,
-            capturable=on_gpu,
-            **settings._asdict(),
+            capturable=device.type == "cuda",
+            **options,
         )
 
 

@@ -27,6 +27,7 @@ from rgkernels.optim.auxiliary import (
 )
 from rgkernels.optim.checkpoints import (
     loaded_group,
+    refuse_partial,
     refuse_unused,
     saved_method,
     warn_of_other_method,
@@ -371,6 +372,7 @@ class MatrixOptimizer(Optimizer):
             shapes = state_shapes(self.method, param.shape, self._layout(group, param.shape))
         else:
             shapes = dict.fromkeys(ADAMW_MOMENTS, param.shape)
+            refuse_partial(state, {"exp_avg", "exp_avg_sq", "step"})
         for key in shapes.keys() & state.keys():
             checked_entry(state, key, shapes[key])
         if foreign:

@@ -45,6 +45,15 @@ def refuse_unused(state: State, keys: Set[str]) -> None:
         )
 
 
+def refuse_partial(state: State, keys: Set[str]) -> None:
+    """Raise if `state` holds some of `keys`, which only make sense together, but not all."""
+    if (missing := keys - state.keys()) and missing != keys:
+        raise ValueError(
+            f"the checkpoint lacks its {' and '.join(sorted(missing))}, so another optimizer "
+            "saved it: load only the model's weights"
+        )
+
+
 def warn_of_other_method(saved: str, own: str) -> None:
     warnings.warn(
         f"A checkpoint of {saved} was loaded into {own}. Its hyperparameters apply from now on, "

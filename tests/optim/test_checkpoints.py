@@ -110,6 +110,15 @@ def test_a_checkpoint_of_other_shapes_is_refused(use_muon):
     assert_refused(fresh, run(saved, [0]).state_dict(), r"'w'.*has shape \(4, 6\), not \(6, 4\)")
 
 
+def test_a_first_moment_without_a_second_is_refused():
+    optimizer = Muon([{"params": parameters((4,)), "use_muon": False}])
+    lion = {
+        "state": {0: {"exp_avg": torch.ones(4)}},
+        "param_groups": [{"params": [0], "lr": 1e-4, "betas": (0.9, 0.99), "weight_decay": 0}],
+    }
+    assert_refused(optimizer, lion, "lacks its exp_avg_sq and step")
+
+
 def test_a_checkpoint_of_other_groups_is_refused():
     named = list(zip("ab", parameters((4, 4), (4, 4)), strict=True))
     checkpoint = run(Muon(named), [0]).state_dict()

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from rgkernels import use_backend
-from rgkernels.optim import EF21MuonSign, Muon, SignSGD
+from rgkernels.optim import EF21MuonSign, Muon, NorMuon, SignSGD
 from tests.optim.stepping import (
     assert_same,
     every_method,
@@ -66,15 +66,18 @@ def test_a_refused_group_is_not_added_and_can_be_corrected():
 
 @every_method
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_bad_gradient_shows_in_its_parameter_and_no_other(method, bad, dtype, device):
+@pytest.mark.parametrize(
+    ("dtype", "precision"),
+    [(torch.float32, "auto"), (torch.bfloat16, "auto"), (torch.float32, "exact")],
+)
+def test_a_bad_gradient_shows_in_its_parameter_and_no_other(method, bad, dtype, precision, device):
     results = []
     for poisoned in (False, True):
         params = parameters(*[(6, 10)] * 3, dtype=dtype, device=device)
         set_gradients(params)
         if poisoned:
             params[1].grad[2, 3] = bad
-        method(params).step()
+        method(params, precision=precision).step()
         results.append(params)
     assert results[1][1][2, 3].isnan()
     assert_same(results[1][::2], results[0][::2])
@@ -187,6 +190,19 @@ def test_a_back_end_that_cannot_run_changes_nothing(variable, value, steps, monk
     with pytest.raises(RuntimeError, match="cannot run"):
         run(optimizer, [1])
     assert_same(snapshot(optimizer), before)
+
+
+@pytest.mark.parametrize("key", ["momentum_buffer", "second_momentum_buffer", "step"])
+@pytest.mark.parametrize(
+    "convert",
+    [torch.Tensor.double, lambda t: torch.stack([t, t], dim=-1)[..., 0]],
+    ids=["dtype", "strides"],
+)
+def test_state_in_another_form_is_converted_and_not_misread(key, convert, device):
+    odd, plain = (run(mixed(NorMuon, torch.float16, device), [0]) for _ in range(2))
+    state = odd.state[params_of(odd)[0]]
+    state[key] = convert(state[key])
+    assert_same(snapshot(run(odd, [1])), snapshot(run(plain, [1])))
 
 
 def test_a_complex_matrix_is_refused_with_the_fix():
