@@ -1,6 +1,7 @@
 // rgkernels._cpu. It includes no torch header, so one build serves every version of torch.
 #include "common/binding.h"
 
+#include "common/tally_binding.h"
 #include "common/trace_log_binding.h"
 #include "cpu/crew.h"
 #include "cpu/kernels.h"
@@ -11,6 +12,7 @@ using namespace rg;
 using Slots = const std::vector<SlotRow>&;
 using Stacks = const std::vector<StackRow>&;
 using SignRows = const std::vector<SignsRow>&;
+using Tallies = const std::vector<TallyRow>&;
 using Layers = const std::vector<trace_log::LayerRow>&;
 using IterationRow = std::tuple<std::vector<std::array<double, 3>>, double, double>;
 
@@ -48,6 +50,12 @@ PYBIND11_MODULE(_cpu, module) {
   });
   def("unpack_signs", [](Isa isa, SignRows signs, int threads) {
     isa.kernels->unpack_signs(read_signs(signs), threads);
+  });
+  def("vote_signs", [](Isa isa, Tallies tallies, int threads) {
+    isa.kernels->vote_signs(read_tallies(tallies), threads);
+  });
+  def("add_signs", [](Isa isa, Tallies tallies, int threads) {
+    isa.kernels->add_signs(read_tallies(tallies), threads);
   });
   def("trace_log_run", [](Isa isa, Layers layers, const trace_log::RuleRow& rule,
                           std::array<Address, 2> routines, int threads) {

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "common/operands.h"
+#include "common/tally.h"
 #include "common/trace_log.h"
 
 namespace rg {
@@ -34,6 +35,8 @@ struct Kernels {
   void (*ef21_update)(Views estimators, Views targets, int threads);
   void (*pack_signs)(const std::vector<Signs>&, int threads);
   void (*unpack_signs)(const std::vector<Signs>&, int threads);
+  void (*vote_signs)(const std::vector<Tally>&, int threads);
+  void (*add_signs)(const std::vector<Tally>&, int threads);
   // Projects each layer that has a `param`, and writes the normal of any other. 0 if it declined.
   std::vector<int> (*trace_log_run)(Layers, const trace_log::Rule&, const Lapack&, int threads);
   void (*trace_log_project)(Layers, const trace_log::Rule&, int threads);
@@ -57,6 +60,8 @@ void step(Kernels::Matrices, const Settings&, const Iteration&, int threads);
 void ef21_update(Kernels::Views estimators, Kernels::Views targets, int threads);
 void pack_signs(const std::vector<Signs>&, int threads);
 void unpack_signs(const std::vector<Signs>&, int threads);
+void vote_signs(const std::vector<Tally>&, int threads);
+void add_signs(const std::vector<Tally>&, int threads);
 std::vector<int> trace_log_run(Kernels::Layers, const trace_log::Rule&, const Lapack&, int threads);
 void trace_log_project(Kernels::Layers, const trace_log::Rule&, int threads);
 }  // namespace RG_ISA

@@ -54,6 +54,24 @@ class Backend(Protocol):
     ) -> None:
         """Write +-scale to each flat target."""
 
+    def vote_signs(
+        self,
+        ballots: Sequence[Tensor],
+        scales: Sequence[Tensor],
+        bits: Sequence[Tensor],
+        keys: Sequence[int],
+    ) -> None:
+        """Write the majority of each (voters, bytes) block of packed signs to its `bits`.
+
+        Each voter has a scale, and abstains if that is 0. A tie is broken as `pack_signs` does a
+        zero. Blocks and scales may have any stride from voter to voter.
+        """
+
+    def add_signs(
+        self, ballots: Sequence[Tensor], scales: Sequence[Tensor], targets: Sequence[Tensor]
+    ) -> None:
+        """Add the voters' mean of +-scale to each flat target, which has the scales' dtype."""
+
     def trace_log_normals(self, layers: Sequence[Layer], rule: Rule) -> None:
         """Write each layer's `normal`, and the geometry of its `record`. It has no `param`."""
 

@@ -15,10 +15,12 @@ from rgkernels.backends.cpu.extension import kernels, unavailable
 from rgkernels.backends.cpu.trace_log import trace_log_correct, trace_log_normals, trace_log_project
 from rgkernels.backends.native import mark_written, settings_row, signs_rows, slot_rows, stack_rows
 from rgkernels.backends.staged import step_in_stages
+from rgkernels.backends.tally_rows import tally_rows
 from rgkernels.iteration import Iteration
 from rgkernels.operands import Settings, Slot
 
 __all__ = [
+    "add_signs",
     "apply",
     "ef21_update",
     "pack_signs",
@@ -30,6 +32,7 @@ __all__ = [
     "trace_log_project",
     "unavailable",
     "unpack_signs",
+    "vote_signs",
 ]
 
 
@@ -89,6 +92,18 @@ def unpack_signs(
 ) -> None:
     rows = signs_rows(targets, bits, scales, [0] * len(targets))
     kernels().unpack_signs(rows, torch.get_num_threads())
+
+
+def vote_signs(
+    ballots: Sequence[Tensor], scales: Sequence[Tensor], bits: Sequence[Tensor], keys: Sequence[int]
+) -> None:
+    kernels().vote_signs(tally_rows(ballots, scales, bits, keys), torch.get_num_threads())
+
+
+def add_signs(
+    ballots: Sequence[Tensor], scales: Sequence[Tensor], targets: Sequence[Tensor]
+) -> None:
+    kernels().add_signs(tally_rows(ballots, scales, targets), torch.get_num_threads())
 
 
 def _in_int16(tensor: Tensor, iteration: Iteration) -> bool:

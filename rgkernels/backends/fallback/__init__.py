@@ -6,7 +6,13 @@ from collections.abc import Sequence
 import torch
 
 from rgkernels.backends.fallback.polar import polar
-from rgkernels.backends.fallback.signs import ef21_update, pack_signs, unpack_signs
+from rgkernels.backends.fallback.signs import (
+    add_signs,
+    ef21_update,
+    pack_signs,
+    unpack_signs,
+    vote_signs,
+)
 from rgkernels.backends.fallback.stages import apply, prepare
 from rgkernels.backends.fallback.trace_log import (
     trace_log_correct,
@@ -17,6 +23,7 @@ from rgkernels.backends.staged import step_in_stages
 from rgkernels.operands import Settings, Slot
 
 __all__ = [
+    "add_signs",
     "apply",
     "ef21_update",
     "pack_signs",
@@ -28,6 +35,7 @@ __all__ = [
     "trace_log_project",
     "unavailable",
     "unpack_signs",
+    "vote_signs",
 ]
 
 

@@ -32,18 +32,48 @@ def pack_signs(
 ) -> None:
     for source, packed, scale, key in zip(sources, bits, scales, keys, strict=True):
         scale.copy_(source.abs().mean(dtype=scale.dtype))
-        coin = random_bits(key, 0, len(source), source.device) < 0
-        plus = torch.where(source == 0, coin, source > 0).to(torch.uint8)
-        octets = torch.nn.functional.pad(plus, (0, -len(source) % 8)).view(-1, 8)
-        torch.sum(octets << _bit_places(source.device), 1, dtype=torch.uint8, out=packed)
+        _pack(source, packed, key)
 
 
 def unpack_signs(
     bits: Sequence[Tensor], scales: Sequence[Tensor], targets: Sequence[Tensor]
 ) -> None:
     for packed, scale, target in zip(bits, scales, targets, strict=True):
-        plus = (packed.unsqueeze(1) >> _bit_places(packed.device) & 1).flatten()[: len(target)]
-        target.copy_(torch.where(plus.bool(), scale, -scale))
+        target.copy_(_unpack(packed, scale)[: len(target)])
+
+
+def vote_signs(
+    ballots: Sequence[Tensor], scales: Sequence[Tensor], bits: Sequence[Tensor], keys: Sequence[int]
+) -> None:
+    for rows, weights, packed, key in zip(ballots, scales, bits, keys, strict=True):
+        _pack(_tally(rows, (weights != 0).float()), packed, key)
+
+
+def add_signs(
+    ballots: Sequence[Tensor], scales: Sequence[Tensor], targets: Sequence[Tensor]
+) -> None:
+    for rows, weights, target in zip(ballots, scales, targets, strict=True):
+        target += _tally(rows, weights / len(rows))[: len(target)]
+
+
+def _pack(source: Tensor, packed: Tensor, key: int) -> None:
+    coin = random_bits(key, 0, len(source), source.device) < 0
+    plus = torch.where(source == 0, coin, source > 0).to(torch.uint8)
+    octets = torch.nn.functional.pad(plus, (0, -len(source) % 8)).view(-1, 8)
+    torch.sum(octets << _bit_places(source.device), 1, dtype=torch.uint8, out=packed)
+
+
+def _unpack(packed: Tensor, scale: Tensor) -> Tensor:
+    plus = (packed.unsqueeze(1) >> _bit_places(packed.device) & 1).flatten()
+    return torch.where(plus.bool(), scale, -scale)
+
+
+def _tally(rows: Tensor, weights: Tensor) -> Tensor:
+    """The sum of each row's signs times its weight, a row at a time to save memory."""
+    total = _unpack(rows[0], weights[0])
+    for row, weight in zip(rows[1:], weights[1:], strict=True):
+        total += _unpack(row, weight)
+    return total
 
 
 def _bit_places(device: torch.device) -> Tensor:
