@@ -12,56 +12,57 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from rgkernels.operands import Method, Settings, Stage
-from rgkernels.optim.base import MatrixOptimizer
+from rgkernels.optim.distributed import DistributedOptimizer
 from rgkernels.optim.hyperparameters import Group, check_fraction
 
 
-class Muon(MatrixOptimizer):
+class Muon(DistributedOptimizer):
     """D = polar(M). It takes the place of `torch.optim.Muon`."""
 
     method = Method()
 
 
-class SignSGD(MatrixOptimizer):
+class SignSGD(DistributedOptimizer):
     """D = sign(M), for tensors of any shape."""
 
     method = Method(polar=False, after=Stage.SIGN)
 
 
-class SignMuon(MatrixOptimizer):
+class SignMuon(DistributedOptimizer):
     """D = sign(polar(M))."""
 
     method = Method(after=Stage.SIGN)
 
 
-class MuonUSign(MatrixOptimizer):
+class MuonUSign(DistributedOptimizer):
     """D = polar(sign(M))."""
 
     method = Method(before=Stage.SIGN)
 
 
-class MuonSign(MatrixOptimizer):
+class MuonSign(DistributedOptimizer):
     """D = sign(polar(sign(M)))."""
 
     method = Method(before=Stage.SIGN, after=Stage.SIGN)
 
 
-class EF21SignMuon(MatrixOptimizer):
+class EF21SignMuon(DistributedOptimizer):
     """D = E, after E <- E + C(polar(M) - E)."""
 
     method = Method(after=Stage.EF21)
 
 
-class EF21MuonUSign(MatrixOptimizer):
+class EF21MuonUSign(DistributedOptimizer):
     """D = polar(E), after E <- E + C(M - E)."""
 
     method = Method(before=Stage.EF21)
 
 
-class EF21MuonSign(MatrixOptimizer):
+class EF21MuonSign(DistributedOptimizer):
     """`EF21MuonUSign` moves an exact model X; then the parameter follows by W <- W + C(X - W).
 
-    The state holds X - W, so weights that are loaded or edited move both models.
+    The state holds X - W, so weights that are loaded or edited move both models. With
+    `gradients="local"` only a matrix's owner knows X, so every rank must make the calls below.
     """
 
     method = Method(before=Stage.EF21, downlink=True)
@@ -71,13 +72,10 @@ class EF21MuonSign(MatrixOptimizer):
     def using_exact(self) -> Iterator[None]:
         """Hold the exact model in the parameters, for evaluation or export, and then put W back."""
         self._refuse_inside_exact("using_exact()")
-        residuals = self._residuals()
-        broadcast = {param: param.detach().clone() for param in residuals}
+        broadcast = {param: param.detach().clone() for param in self._residuals()}
         self._exact_installed = True
         try:
-            with torch.no_grad():
-                for param, residual in residuals.items():
-                    param += residual.to(param.device)
+            self._add_residuals()
             yield
         finally:
             self._exact_installed = False
@@ -85,16 +83,21 @@ class EF21MuonSign(MatrixOptimizer):
                 for param, saved in broadcast.items():
                     param.copy_(saved)
 
-    @torch.no_grad()
     def restore_exact(self) -> None:
         """Install the exact model in the parameters for good."""
         self._refuse_inside_exact("restore_exact()")
-        for param, residual in self._residuals().items():
-            param += residual.to(param.device)
+        self._add_residuals()
+        for residual in self._residuals().values():
             residual.zero_()
 
+    @torch.no_grad()
+    def _add_residuals(self) -> None:
+        for param, residual in self._residuals().items():
+            param += self._from_owner(param, residual.to(param.device))
+
     def _residuals(self) -> dict[Tensor, Tensor]:
-        return {p: s["exact_residual"] for p, s in self.state.items() if "exact_residual" in s}
+        states = ((param, self.state.get(param, {})) for param in self._params())
+        return {p: state["exact_residual"] for p, state in states if "exact_residual" in state}
 
     def _settings(self, group: Group) -> Settings:
         self._refuse_inside_exact("step()")
@@ -105,7 +108,7 @@ class EF21MuonSign(MatrixOptimizer):
             raise RuntimeError(f"{call} cannot run inside using_exact(): leave that block first")
 
 
-class NorMuon(MatrixOptimizer):
+class NorMuon(DistributedOptimizer):
     """D = polar(M), each neuron divided by its running RMS, scaled back to the same norm.
 
     Args:

@@ -67,6 +67,7 @@ class Link:
             views = []
             self.traffic = self.traffic.plus(len(message) * (self.size - 1), 0)
         else:
+            torch.autograd.graph.increment_version(tensors)  # which a collective does not
             self.traffic = self.traffic.plus(0, len(message))
         work = dist.broadcast(message, group=self.group, group_src=root, async_op=True)
         return _then_copy(work, tensors if views else [], views)

@@ -1,0 +1,76 @@
+"""DDP: every rank holds everything, and each polar step runs on one of them."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import chain
+
+from torch import Tensor
+
+from rgkernels.backends.staged import with_direction
+from rgkernels.dispatch import backend_on
+from rgkernels.distributed.link import Link
+from rgkernels.distributed.schedule import (
+    Job,
+    assign,
+    bucket_limit,
+    count_step,
+    entries,
+    in_buckets,
+    in_rounds,
+    overlap,
+    polar_cost,
+    substacks,
+)
+from rgkernels.operands import Method, Settings, Slot, Stage
+from rgkernels.ops.step import dense_slots, step
+
+
+def replicated_step(work: dict[Settings, list[Slot]], link: Link) -> None:
+    """A matrix's owner takes its whole step and sends the new weights.
+
+    The others advance its momentum themselves, so that every rank's state stays whole.
+    """
+    loads = [0] * link.size
+    rounds, shared = [], []
+    for settings, slots in work.items():
+        if link.size == 1 or not settings.method.polar:
+            step(slots, settings)
+            continue
+        shared += slots
+        pieces = [piece for slot in slots for piece in substacks(slot, link.size)]
+        owners = assign([polar_cost(piece.layout) for piece in pieces], loads)
+        for buckets in in_rounds(pieces, owners, link.size, entries, bucket_limit(link.device)):
+            rounds.append(_round(buckets, settings, link))
+    overlap(chain.from_iterable(rounds))
+    count_step(shared)
+
+
+def _round(buckets: Sequence[list[Slot]], settings: Settings, link: Link) -> Iterator[Job]:
+    # The pieces of a stack share one counter, so each counts on a copy.
+    own = [s if s.step is None else replace(s, step=s.step.clone()) for s in buckets[link.rank]]
+    step(own, settings)
+    for owner, bucket in enumerate(buckets):
+        if bucket:
+            yield _share(bucket, owner, settings, link)
+
+
+def _share(bucket: list[Slot], owner: int, settings: Settings, link: Link) -> Job:
+    method = settings.method
+    if owner != link.rank:
+        before = Stage.EF21 if method.before == Stage.EF21 else Stage.NONE
+        with dense_slots(bucket) as slots:
+            backend_on(link.device).prepare(
+                list(map(with_direction, slots)), settings._replace(method=Method(before))
+            )
+    names = ["param", "residual", "second_moment", *["estimator"] * (method.after == Stage.EF21)]
+    results = [getattr(slot, name) for slot in bucket for name in names]
+    wait = link.broadcast([tensor for tensor in results if tensor is not None], owner)
+    yield
+    yield  # so that the next round's step hides the last two transfers
+    wait()
+
+
+def equalize(tensors: Sequence[Tensor], link: Link) -> None:
+    """Overwrite `tensors` with the first rank's."""
+    for bucket in in_buckets(tensors, Tensor.numel, bucket_limit(link.device)):
+        link.broadcast(bucket, 0)()

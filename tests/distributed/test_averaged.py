@@ -1,0 +1,207 @@
+"""DDP and DTensors against one process, on the same averaged gradients."""
+
+import copy
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+import rgkernels
+from rgkernels import optim
+from rgkernels.backends import cpu
+from rgkernels.distributed.schedule import assign
+from tests.distributed import models
+from tests.distributed.models import NINE, assert_same, assert_same_run, feed, optimizer, zoo
+
+OPTIONS = {
+    "Muon": {"cautious_weight_decay": True},
+    "SignMuon": {"nesterov": False},
+    "EF21MuonUSign": {"decoupled_weight_decay": False},
+    "NorMuon": {"equilibrate": True, "renormalize": True},
+}
+
+
+def compare(name, spread, dtype=torch.float32, kinds=models.ZOO, tolerance=0.0, **options):
+    """Three steps after `spread(params)`, which returns the options that make them distributed."""
+    options = {**OPTIONS.get(name, {}), **options}
+    alone, params = zoo(dtype, kinds), zoo(dtype, kinds)
+    extra = spread(params)
+    single = optimizer(name, alone, kinds, **options)
+    opt = optimizer(name, params, kinds, **options, **extra)
+    feed(single, alone, range(3))
+    with models.small_buckets():
+        feed(opt, params, range(3))
+    assert_same_run(opt, params, single, alone, tolerance)
+    return params
+
+
+def under_ddp(group):
+    return lambda params: {"process_group": group}
+
+
+def under_fsdp(mesh):
+    return lambda params: models.sharded(params, mesh) and {}
+
+
+def _ddp(group, names, dtype, backend):
+    with rgkernels.use_backend(backend):
+        for name in names:
+            tolerance = 0.0 if backend == "cpu" and dtype != torch.float64 else 1e-12
+            params = compare(name, under_ddp(group), dtype, tolerance=tolerance)
+            models.assert_replicas_identical(params, group)
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3, 4])
+def test_ddp_equals_one_process_bit_for_bit(on_ranks, ranks):
+    on_ranks(ranks, _ddp, NINE, torch.float32, "cpu")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "backend"),
+    [(torch.bfloat16, "cpu"), (torch.float64, "cpu"), (torch.float64, "torch")],
+)
+def test_ddp_equals_one_process_in_other_dtypes_and_back_ends(on_ranks, dtype, backend):
+    on_ranks(3, _ddp, ["Muon", "EF21MuonSign", "NorMuon"], dtype, backend)
+
+
+def _fsdp(group, names, dtype, backend, tolerance):
+    with rgkernels.use_backend(backend):
+        for name in names:
+            compare(name, under_fsdp(models.mesh_of(group)), dtype, tolerance=tolerance)
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3, 4])
+def test_fully_shard_equals_one_process(on_ranks, ranks):
+    on_ranks(ranks, _fsdp, NINE, torch.float32, "cpu", 1e-6)
+
+
+def test_fully_shard_equals_one_process_on_the_fallback(on_ranks):
+    on_ranks(3, _fsdp, ["SignSGD", "EF21MuonSign", "NorMuon"], torch.float64, "torch", 1e-12)
+
+
+def _sixteen_bits(group):
+    kinds = [((18, 12), {}), ((2, 9), {}), ((5, 6, 8), {"batch_dims": 1})]
+    for name in ["Muon", "SignSGD", "EF21MuonSign"]:
+        compare(name, under_fsdp(models.mesh_of(group)), torch.bfloat16, kinds)
+
+
+def test_shards_of_16_bit_parameters_round_as_the_whole_does(on_ranks):
+    on_ranks(3, _sixteen_bits)
+
+
+def _coupled_downlink(group):
+    spread = under_fsdp(models.mesh_of(group))
+    compare("EF21MuonSign", spread, tolerance=1e-6, decoupled_weight_decay=False)
+
+
+def test_coupled_decay_of_shards_acts_once_and_on_the_exact_model(on_ranks):
+    on_ranks(2, _coupled_downlink)
+
+
+def _one_matrix(group):
+    for spread in under_ddp(group), under_fsdp(models.mesh_of(group)):
+        compare("Muon", spread, kinds=[((3, 8), {})])
+
+
+def test_more_ranks_than_matrices(on_ranks):
+    on_ranks(4, _one_matrix)
+
+
+def _meshes(group):
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("outer", "inner"))
+    kinds = models.ZOO[:-1]
+    for placements in [
+        (Shard(0), Shard(1)),
+        (Shard(0), Shard(0)),
+        (Shard(1), Replicate()),
+        (Replicate(), Replicate()),
+    ]:
+
+        def spread(params, placements=placements):
+            for number, param in enumerate(params):
+                params[number] = nn.Parameter(models.placed(param.detach(), mesh, placements))
+            return {}
+
+        for name in ["SignSGD", "EF21MuonSign", "NorMuon"]:
+            compare(name, spread, kinds=kinds, tolerance=1e-6)
+    for name in ["Muon", "EF21SignMuon"]:
+        compare(name, under_fsdp(mesh), tolerance=1e-6)
+
+
+def test_hybrid_and_two_dimensional_meshes_equal_one_process(on_ranks):
+    on_ranks(4, _meshes)
+
+
+def _tensor_parallel(group):
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+    alone = nn.Sequential(nn.Linear(6, 12), nn.Tanh(), nn.Linear(12, 5)).double()
+    model = copy.deepcopy(alone)
+    parallelize_module(model, mesh["tp"], {"0": ColwiseParallel(), "2": RowwiseParallel()})
+    fully_shard(model, mesh=mesh["dp"])
+    data = torch.randn(3, 8, 6, dtype=torch.float64)
+    for net in alone, model:
+        matrices, biases = ([p for p in net.parameters() if p.ndim == n] for n in (2, 1))
+        opt = optim.NorMuon([{"params": matrices}, {"params": biases, "use_muon": False}], lr=0.1)
+        for batch in data:
+            net(batch).square().mean().backward()
+            opt.step()
+            opt.zero_grad()
+    assert_same(model.parameters(), alone.parameters(), 1e-10)
+
+
+def test_fully_shard_over_tensor_parallelism_trains_as_one_process(on_ranks):
+    on_ranks(4, _tensor_parallel)
+
+
+def _channels_last(group):
+    def convolution(**options):
+        weight = zoo()[2].detach().contiguous(memory_format=torch.channels_last).double()
+        params = [nn.Parameter(weight)]
+        feed(optim.EF21MuonSign(params, lr=0.1, **options), params, range(3))
+        assert params[0].is_contiguous(memory_format=torch.channels_last)
+        return params
+
+    assert_same(convolution(process_group=group), convolution(), 1e-12)
+    assert_same(convolution(process_group=group, gradients="local"), convolution(), 1e-12)
+
+
+def test_a_channels_last_convolution_takes_the_same_step(on_ranks):
+    on_ranks(2, _channels_last)
+
+
+def _polar_work(group):
+    kinds = [((32, 32), {}), ((6, 16, 16), {"batch_dims": 1}), ((32, 32), {})]
+    params = zoo(kinds=kinds)
+    opt = optimizer("Muon", params, kinds, process_group=group)
+    with mock.patch.object(cpu, "step", wraps=cpu.step) as step:
+        feed(opt, params, [0])
+    layouts = [slot.layout for call in step.call_args_list for slot in call.args[0]]
+    return sorted(each.rows * each.cols for each in layouts for _ in range(each.batch))
+
+
+def test_each_polar_step_runs_on_one_rank_and_stacks_are_shared(on_ranks):
+    assert on_ranks(2, _polar_work) == [[256, 256, 256, 1024]] * 2
+
+
+def _collectives(group):
+    kinds = [((8, 8), {})] * 24
+    params = models.sharded(zoo(kinds=kinds), models.mesh_of(group))
+    with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as swap:
+        feed(optimizer("Muon", params, kinds), params, [0])
+    return swap.call_count
+
+
+def test_a_bucket_of_shards_travels_in_one_collective_each_way(on_ranks):
+    assert on_ranks(2, _collectives) == [2, 2]
+
+
+def test_owners_are_balanced_by_cost():
+    loads = [3, 0, 0]
+    assert assign([1, 5, 2, 4, 3], loads) == [1, 1, 2, 2, 0]
+    assert loads == [6, 6, 6]

@@ -1,0 +1,53 @@
+"""`TraceLogRG` under DDP and FSDP2 against one process."""
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+
+from rgkernels import optim
+from tests.distributed import models
+from tests.distributed.models import assert_same, feed
+
+
+def run(mode, group, base, supports):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(30, 21), nn.Conv2d(4, 14, 3), nn.Linear(9, 3, bias=False))
+    if mode == "fsdp":
+        fully_shard(model, mesh=models.mesh_of(group))
+    shared = {"process_group": group} if mode == "ddp" else {}
+    options = {"mode": "tangent", "watch_every_steps": None if supports else 2}
+    if base == "AdamW":
+        opt = optim.TraceLogRG(torch.optim.AdamW(model.parameters()), model, **options, **shared)
+    else:
+        matrices, biases = ([p for p in model.parameters() if (p.ndim > 1) == k] for k in (1, 0))
+        groups = [{"params": matrices}, {"params": biases, "use_muon": False}]
+        opt = optim.TraceLogRG(optim.Muon(groups, lr=0.01, **shared), model, **options)
+    if supports:
+        opt.set_supports(supports)
+    with models.small_buckets():
+        feed(opt, list(model.parameters()), range(3))
+    return list(model.parameters()), opt
+
+
+def _compare(group, supports):
+    for base in "Muon", "AdamW":
+        alone, single = run("alone", group, base, supports)
+        expected = single.pop_step_stats()
+        assert sum(row["dose_value"] is not None for row in expected) >= 4
+        for mode in "ddp", "fsdp":
+            params, opt = run(mode, group, base, supports)
+            assert_same(params, alone, 1e-6)
+            models.assert_replicas_identical(params, group)
+            assert opt.get_supports() == single.get_supports()
+            assert_same(opt.pop_step_stats(), expected, 1e-4)
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3, 4])
+def test_corrections_and_their_records_equal_those_of_one_process(on_ranks, ranks):
+    on_ranks(ranks, _compare, {"0": 8, "1": 5, "2": 3})
+
+
+@pytest.mark.slow
+def test_weightwatcher_gives_every_rank_the_ranks_of_one_process(on_ranks):
+    on_ranks(3, _compare, None)
