@@ -1,0 +1,1 @@
+"""Training recipes on which optimizers are compared: `python -m benchmarks.recipes --help`."""
