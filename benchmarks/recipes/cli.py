@@ -45,7 +45,7 @@ def _run(arguments: argparse.Namespace) -> None:
 
 
 def _report(arguments: argparse.Namespace) -> None:
-    from benchmarks.recipes.report import report
+    from benchmarks.recipes.reporting import report
 
     report(arguments.recipe, arguments.out, arguments.scale)
 

@@ -1,4 +1,4 @@
-"""The training loop of every recipe. In a federated run each client runs it, and client 0 writes."""
+"""The training loop of every recipe. Each federated client runs it, and client 0 writes."""
 
 import math
 from collections.abc import Callable
@@ -41,7 +41,7 @@ class Training:
             assert settings.eval_every
             self.period, self.total = settings.eval_every, settings.steps
         self.traffic = {"bytes_sent": 0, "bytes_received": 0}
-        self.record = storage.identity(run, data.description) | {
+        self.record: Stored = storage.identity(run, data.description) | {
             "hardware": stamp(device),
             "parameters": self.model.parameter_counts(),
             "finished": False,
@@ -172,7 +172,7 @@ class Training:
             "clients": clients,
             "record": self.record,
         }
-        # In this order a kill between two files loses nothing: a resume writes the later ones again.
+        # In this order a kill between two files loses nothing: a resume rewrites the later ones.
         for name in (BEST, LATEST) if best else (LATEST,):
             storage.write_checkpoint(self.folder / name, checkpoint)
         storage.write_record(self.folder / RECORD, self.record)

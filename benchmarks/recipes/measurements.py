@@ -68,7 +68,7 @@ def spectra(model: Model) -> list[dict[str, Any]]:
                 matrices[f"{name}.weight{part}"] = rows
     layers = nn.Sequential()
     for matrix in matrices.values():
-        layers.append(nn.Linear(*matrix.shape[::-1], bias=False, device="meta"))
+        layers.append(nn.Linear(matrix.shape[1], len(matrix), bias=False, device="meta"))
         layers[-1].weight = nn.Parameter(matrix)
     table = analyze(layers, randomize=True).loc[[f"{i}.weight" for i in range(len(layers))]]
     rows = json.loads(table.to_json(orient="records", double_precision=15))

@@ -51,7 +51,8 @@ def _tokenizer(settings: Settings, texts: Iterable[str]) -> Tokenizer:
                 "--vocabulary N trains one on the data instead."
             ) from error
     alphabet = pre_tokenizers.ByteLevel.alphabet()
-    if not len(alphabet) < (settings.vocabulary or 0) <= 2**16:
+    assert settings.vocabulary
+    if not len(alphabet) < settings.vocabulary <= 2**16:
         raise RecipeError(f"--vocabulary must be from {len(alphabet) + 1} to {2**16}.")
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)

@@ -26,7 +26,7 @@ class ConvNet(Model):
     def __init__(self, layers: list[nn.Module], features: int) -> None:
         super().__init__()
         # Channels last takes CNN2 through a batch in 0.6 of the time on a CPU.
-        self.body = nn.Sequential(*layers).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.body = nn.Sequential(*layers).to(memory_format=torch.channels_last)
         self.head = nn.Linear(features, CLASSES)
 
     def forward(self, images: Tensor) -> Tensor:
