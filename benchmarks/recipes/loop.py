@@ -91,12 +91,10 @@ class Training:
             ]
 
     def _counted_step(self) -> None:
-        traffic = self.optimizer.traffic
-        sent, received = traffic.sent, traffic.received
+        before = self.optimizer.traffic
         self.optimizer.step()
-        traffic = self.optimizer.traffic
-        self.traffic["bytes_sent"] += traffic.sent - sent
-        self.traffic["bytes_received"] += traffic.received - received
+        self.traffic["bytes_sent"] += self.optimizer.traffic.sent - before.sent
+        self.traffic["bytes_received"] += self.optimizer.traffic.received - before.received
 
     def _schedule(self) -> None:
         for group in self.optimizer.param_groups:

@@ -55,6 +55,8 @@ class Recipe:
         for key, allowed in applies.items():
             if getattr(settings, key) and not allowed:
                 raise RecipeError(f"--{key.replace('_', '-')} does not apply to {self.name}.")
+        if self.defaults.model == "resnet18" and settings.micro_batch:
+            raise RecipeError("Batch norm would see less of the batch: use --batch instead.")
         if settings.log_gain and settings.schedule != "constant":
             raise RecipeError(
                 "--log-gain needs --constant-lr: a falling rate would flatten the slope."

@@ -179,4 +179,12 @@ def test_fingerprints_do_not_change_between_releases():
     fingerprints = {
         name: storage.identity(RECIPES[name].runs()[-1], {})["fingerprint"][:8] for name in RECIPES
     }
-    assert fingerprints == {}
+    assert fingerprints == {
+        "mnist-mlp3": "6d4615ca",
+        "mnist-trace-log": "85488d00",
+        "cifar-vit": "2ad0ba09",
+        "nanogpt": "bf82f630",
+        "nanochat": "fc353646",
+        "cifar-resnet": "1e861c3e",
+        "federated": "f1d8333c",
+    }

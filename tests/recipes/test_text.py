@@ -1,6 +1,6 @@
 from array import array
 from dataclasses import replace
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import pandas as pd
 import pytest
@@ -44,7 +44,7 @@ def test_a_corpus_gives_exact_splits_that_share_no_document(
     whole = [
         ids[start:end].tolist()
         for ids, edges in data.splits.values()
-        for start, end in zip(edges, edges[1:-1], strict=False)
+        for start, end in pairwise(edges[:-1])
     ]
     assert len(set(map(tuple, whole))) == len(whole) > 20
     assert all(each[boundary] == 0 and each.count(0) == 1 for each in whole)

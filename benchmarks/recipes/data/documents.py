@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
-import charset_normalizer
+import chardet
 
 from benchmarks.recipes.config import RecipeError
 from benchmarks.recipes.data.base import SPLIT_SEED, Source
@@ -41,10 +41,11 @@ def folder_documents(folder: Path) -> list[str]:
 
 def read_text(path: Path) -> str:
     """The same text, whichever encoding and line ends the file was saved with."""
-    decoded = charset_normalizer.from_path(path).best()
-    if decoded is None:
+    raw = path.read_bytes()
+    encoding = chardet.detect(raw, max_bytes=len(raw) + 1)["encoding"]
+    if encoding is None:
         raise RecipeError(f"{path} is not text in a known encoding: save it as UTF-8, or move it.")
-    text = str(decoded).replace("\r\n", "\n").replace("\r", "\n")
+    text = raw.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
     return unicodedata.normalize("NFC", text).strip("\n")
 
 
