@@ -1,8 +1,10 @@
 """Takes runs to their ends, one after another, each from wherever it stopped."""
 
+import multiprocessing
 import os
 import sys
 import tempfile
+import threading
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -100,6 +102,7 @@ def _client(rank: int, runs: Sequence[Run], machine: Machine, rendezvous: Path) 
     """One process of a federated campaign. The processes talk over the loopback interface only."""
     settings, device = runs[0].settings, torch.device(machine.device)
     assert settings.clients
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
     torch.set_num_threads(max(1, torch.get_num_threads() // settings.clients))
@@ -117,3 +120,10 @@ def _client(rank: int, runs: Sequence[Run], machine: Machine, rendezvous: Path) 
     for run in runs:
         resume(run, data, device, machine.save_every)
     dist.destroy_process_group()
+
+
+def _exit_with_parent() -> None:
+    """The parent holds the locks, so a client that outlived it could write beside a resumed run."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)

@@ -114,6 +114,7 @@ def _add_settings(run: argparse.ArgumentParser) -> None:
         "--eval-every": "updates between their evaluations",
         "--eval-size": "images or rows of each split that are evaluated",
         "--train-size": "train on this many images only",
+        "--train-tokens": "train on this many tokens only",
         "--batch": "images or rows in an update",
         "--micro-batch": "how many of them go through the model at once",
         "--context": "tokens in a row",

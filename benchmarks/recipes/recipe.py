@@ -49,7 +49,8 @@ class Recipe:
 
     def _check(self, settings: Settings) -> None:
         is_text = self.defaults.context is not None
-        applies = {"train_size": not is_text, "log_gain": self.defaults.epochs is not None}
+        applies = {"train_size": not is_text, "train_tokens": is_text}
+        applies["log_gain"] = self.defaults.epochs is not None
         for key in ("epochs", "steps", "eval_every", "clients", "shards", "context", "vocabulary"):
             applies[key] = getattr(self.defaults, key) is not None
         for key, allowed in applies.items():

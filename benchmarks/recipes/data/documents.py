@@ -46,7 +46,7 @@ def read_text(path: Path) -> str:
     if encoding is None:
         raise RecipeError(f"{path} is not text in a known encoding: save it as UTF-8, or move it.")
     text = raw.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
-    return unicodedata.normalize("NFC", text).strip("\n")
+    return unicodedata.normalize("NFC", text).lstrip("\n").rstrip()
 
 
 def corpus_documents(name: str, source: Source) -> Iterator[str]:
