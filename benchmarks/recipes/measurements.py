@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from benchmarks.recipes.data import Batch
 from benchmarks.recipes.models import Model
+from rgkernels.spectral import analyze
 
 CORRECTION_COLUMNS = (
     "global_step",
@@ -57,8 +58,6 @@ def gains(model: Model, initial: dict[str, Tensor]) -> dict[str, float]:
 
 def spectra(model: Model) -> list[dict[str, Any]]:
     """Every column of the diagnostics, a row for each layer, with a fused QKV cut in three."""
-    from rgkernels.spectral import analyze
-
     matrices = {}
     for name, module in model.named_modules():
         if isinstance(module, nn.Linear | nn.Conv2d):
@@ -66,10 +65,8 @@ def spectra(model: Model) -> list[dict[str, Any]]:
             parts = [f"[{part}]" for part in "qkv"] if name.endswith("qkv") else [""]
             for part, rows in zip(parts, matrix.chunk(len(parts)), strict=True):
                 matrices[f"{name}.weight{part}"] = rows
-    layers = nn.Sequential()
-    for matrix in matrices.values():
-        layers.append(nn.Linear(matrix.shape[1], len(matrix), bias=False, device="meta"))
-        layers[-1].weight = nn.Parameter(matrix)
-    table = analyze(layers, randomize=True).loc[[f"{i}.weight" for i in range(len(layers))]]
+    # Numbered, since `analyze` would take the patch embedding's name for a table's and skip it.
+    numbered = {f"{i}.weight": matrix for i, matrix in enumerate(matrices.values())}
+    table = analyze(numbered, randomize=True)
     rows = json.loads(table.to_json(orient="records", double_precision=15))
     return [{"parameter": name, **row} for name, row in zip(matrices, rows, strict=True)]
