@@ -9,6 +9,7 @@ import torch
 from rgkernels.bench.contestants import Contestant, eager, ours
 from rgkernels.bench.machine import fastest_products
 from rgkernels.bench.race import Race
+from rgkernels.bench.trace_log import trace_log_contestants
 from rgkernels.bench.workloads import Data, Shape
 
 OPTIMIZERS = (
@@ -34,6 +35,7 @@ def _beside_eager(method: str, device: torch.device) -> list[Contestant]:
 # For each name, its contestants on a device: ours first, then its baselines.
 METHODS: dict[str, Callable[[torch.device], list[Contestant]]] = {
     **{method: partial(_beside_eager, method) for method in OPTIMIZERS},
+    "trace-log": trace_log_contestants,
 }
 
 

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from rgkernels import __version__
-from rgkernels.cli import bench, info, scaling
+from rgkernels.cli import bench, info, scaling, spectrum
 
-COMMANDS = {"bench": bench, "info": info, "scaling": scaling}
+COMMANDS = {"bench": bench, "info": info, "scaling": scaling, "spectrum": spectrum}
 
 
 class _Parser(argparse.ArgumentParser):
