@@ -53,6 +53,8 @@ def _histogram(axes: Axes, spectrum: Spectrum) -> None:
     logs = logs.clip(min=logs[0] - _DECADES)
     bins = np.histogram_bin_edges(logs, min(60, 2 * math.isqrt(len(logs)) + 4))
     retained = logs[: spectrum.row["midpoint_rank"]]
+    width = bins[1] - bins[0]  # an edge is moved to the midpoint, so that no bar has two colours
+    bins = np.append(bins[0] - width, bins) + (retained[-1] - bins[0]) % width - 1e-9
     for values, color in ((logs, _REST), (retained, _RETAINED)):
         axes.stairs(np.histogram(values, bins)[0], bins, fill=True, color=color)
     for column, (_, color, dashes) in _MARKS.items():
@@ -62,6 +64,6 @@ def _histogram(axes: Axes, spectrum: Spectrum) -> None:
     axes.set_ylim(bottom=0.7)
     axes.yaxis.set_major_formatter("{x:g}")
     axes.yaxis.set_minor_formatter(NullFormatter())
-    axes.xaxis.set_major_locator(MaxNLocator(5))
+    axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
     axes.tick_params(labelsize="small")
     axes.spines[["top", "right"]].set_visible(False)

@@ -24,6 +24,8 @@ constexpr double kLeastUncancelled = 1e-3;
 constexpr double kFloatError = 1e-4;
 // A relative gap narrower than this is no gap: float32 weights do not determine such a subspace.
 constexpr double kNarrowestGap = 1e-4;
+// The eigenvectors on each side of the rank whose errors are measured.
+constexpr int64_t kMeasured = 16;
 
 enum class Verdict { kAccurate, kNeedsFloat64, kDeclined };
 
@@ -52,17 +54,36 @@ struct Basis {
         gains(arena.take<double>(shape.rank)) {}
 };
 
-// Rounding perturbs the Gram matrix by about eps times its RMS eigenvalue. That mixes the last
-// retained vector with the next, and moves each small eigenvalue.
+// The relative error of the normal, to first order. A perturbation e between two eigenvectors mixes
+// them by e over their gap, which matters across the rank, and moves an eigenvalue by e.
+//
+// The Gram matrix and the reflections are off by about eps times the RMS eigenvalue. LAPACK drops
+// terms of up to 4 eps times the largest, but seldom where they matter, so its share is measured.
 template <class T>
-double float_error(const T* values, int64_t size, int64_t rank) {
+double float_error(Eigenproblem<T>& problem, int64_t size, int64_t rank) {
+  const T* values = problem.values();
   const int64_t first = size - rank;
   const double least = values[first];
   double squares = 0, weight = 0;  // the last retained vector has 1 / weight of |G|^2
   for (int64_t i = 0; i < size; ++i) squares += double(values[i]) * values[i];
   for (int64_t i = first; i < size; ++i) weight += least / values[i];
-  const double gap = std::max(least - (first ? values[first - 1] : 0), kNarrowestGap * least);
-  return FLT_EPSILON * std::sqrt(squares / size) * (1 / (gap * std::sqrt(weight)) + 1 / least);
+  const auto gap = [&](int64_t i, int64_t j) {
+    return std::max<double>(values[i] - (j < 0 ? 0 : values[j]), kNarrowestGap * least);
+  };
+  const double rounding = FLT_EPSILON * std::sqrt(squares / size) *
+                          (1 / (gap(first, first - 1) * std::sqrt(weight)) + 1 / least);
+
+  const int64_t above = std::min(rank, kMeasured), below = std::min(first, kMeasured);
+  double measured_sq = 0;
+  for (int64_t i = first; i < first + above; ++i) {
+    T overlaps[kMeasured];
+    measured_sq +=
+        std::pow(problem.residual(i, first - below, below, overlaps) / values[i], 2) / above;
+    for (int64_t j = 0; j < below; ++j) {
+      measured_sq += 2 * std::pow(overlaps[j] / gap(i, first - below + j), 2) / weight;
+    }
+  }
+  return std::sqrt(rounding * rounding + measured_sq);
 }
 
 // Finds the basis and the record's geometry with an eigenproblem in T.
@@ -103,7 +124,7 @@ struct SpectrumStage {
     const double uncancelled = 1 + basis.radial * (basis.radial * energy - 2 * overlap) / raw_sq;
     if (!(uncancelled > kLeastUncancelled)) return Verdict::kDeclined;
     if (std::is_same_v<T, float> &&
-        float_error(problem.values(), size, rank) > kFloatError * std::sqrt(uncancelled)) {
+        float_error(problem, size, rank) > kFloatError * std::sqrt(uncancelled)) {
       return Verdict::kNeedsFloat64;
     }
 

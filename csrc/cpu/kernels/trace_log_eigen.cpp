@@ -89,6 +89,8 @@ Eigenproblem<T>::Eigenproblem(int64_t size, Arena& arena) : size_(size) {
   vectors_ = {arena.take<T>((size + kGroup) * stride), size, size, stride};
   diagonal_ = arena.take<T>(size);
   beside_ = arena.take<T>(size);
+  values_ = arena.take<T>(size);
+  spent_ = arena.take<T>(size);
   taus_ = arena.take<T>(size);
   reflectors_ = arena.take<T>(3 * stride);
   partial_sums_ = arena.take<T>(kMaxPassTasks * stride);
@@ -148,12 +150,34 @@ template <class T>
 bool Eigenproblem<T>::solve(Team& team, const Lapack& lapack) {
   if (work_size() > INT_MAX) return false;
   reduce(team);
+  std::copy_n(diagonal_, size_, values_);
+  std::copy_n(beside_, size_ - 1, spent_);  // LAPACK destroys it
   char of_tridiagonal = 'I';
   int size = size_, stride = vectors_.stride, work = work_size(), index_work = index_work_size();
   int info = 0;
-  std::get<Stedc<T>>(lapack)(&of_tridiagonal, &size, diagonal_, beside_, vectors_.data, &stride,
-                             work_, &work, index_work_, &index_work, &info);
+  std::get<Stedc<T>>(lapack)(&of_tridiagonal, &size, values_, spent_, vectors_.data, &stride, work_,
+                             &work, index_work_, &index_work, &info);
   return info == 0;
+}
+
+template <class T>
+double Eigenproblem<T>::residual(int64_t index, int64_t first, int64_t count, T* overlaps) {
+  const T* v = vectors_.at(index, 0);
+  T* r = work_;
+  for (int64_t k = 0; k < size_; ++k) {
+    const double before = k ? double(beside_[k - 1]) * v[k - 1] : 0;
+    const double after = k + 1 < size_ ? double(beside_[k]) * v[k + 1] : 0;
+    r[k] = T(before + (double(diagonal_[k]) - values_[index]) * v[k] + after);
+  }
+  const auto dot = [&](const T* other) {
+    Vec<T> sum{};
+    for_each_vector<T>(0, size_, [&](int64_t k, int lanes) RG_LAMBDA {
+      sum += load(r + k, lanes) * load(other + k, lanes);
+    });
+    return lane_sum<T>(sum);
+  };
+  for (int64_t j = 0; j < count; ++j) overlaps[j] = dot(vectors_.at(first + j, 0));
+  return std::sqrt(dot(r));
 }
 
 template <class T>

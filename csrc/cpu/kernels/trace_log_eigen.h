@@ -21,9 +21,13 @@ class Eigenproblem {
   bool solve(Team& team, const Lapack& lapack);
 
   // In ascending order.
-  const T* values() const { return diagonal_; }
+  const T* values() const { return values_; }
 
-  // The eigenvectors of the `count` largest, as rows, in the same order. Call it once.
+  // The norm of r = A v - lambda v for eigenpair `index`, as far as LAPACK is the cause. `overlaps`
+  // gets <r, v_j> for `count` eigenvectors from `first`.
+  double residual(int64_t index, int64_t first, int64_t count, T* overlaps);
+
+  // The eigenvectors of the `count` largest, as rows, in the same order. Call it last.
   View<T> leading_vectors(Team& team, int64_t count);
 
  private:
@@ -34,7 +38,7 @@ class Eigenproblem {
   int64_t size_;
   View<T> matrix_;   // later, row k holds the reflector that cleared it
   View<T> vectors_;  // of the tridiagonal matrix, as rows
-  T *diagonal_, *beside_, *taus_, *reflectors_, *partial_sums_, *work_;
+  T *diagonal_, *beside_, *values_, *spent_, *taus_, *reflectors_, *partial_sums_, *work_;
   int* index_work_;
 };
 
