@@ -14,6 +14,7 @@ from torch.optim.optimizer import Optimizer, StateDict
 
 from rgkernels.backends.fallback.rounding import stream_key
 from rgkernels.dispatch import backend_on
+from rgkernels.distributed.cuts import is_dtensor
 from rgkernels.distributed.wholes import map_wholes
 from rgkernels.operands import COMPUTE_DTYPE, present
 from rgkernels.ops.checks import has_own_storage
@@ -22,7 +23,7 @@ from rgkernels.optim.trace_log_records import Entry, StepLog, Support
 from rgkernels.optim.trace_log_supports import Supports
 from rgkernels.spectral.analysis import table
 from rgkernels.spectral.layers import Model
-from rgkernels.trace_log import DEFAULT_RIDGE, Layer, Rule
+from rgkernels.trace_log import DEFAULT_RIDGE, Layer, Rule, check_rank
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -228,6 +229,8 @@ class TraceLogRG(Optimizer):
             return f"its rank is below min_retained={self.min_retained}"
         if param.dtype not in COMPUTE_DTYPE:
             return f"it is {param.dtype}"
+        if param.layout != torch.strided or not (has_own_storage(param) or is_dtensor(param)):
+            return "it is sparse, or wraps other tensors"
         return "" if param.requires_grad or param.grad is not None else "it is frozen"
 
     def _warn_if_idle(self, reasons: Mapping[int, Tensor | str]) -> None:
@@ -237,15 +240,16 @@ class TraceLogRG(Optimizer):
             warnings.warn(f"TraceLogRG can correct no layer ({causes}).", RuntimeWarning, 2)
 
     def _layer(self, index: int, param: Tensor, support: Support, number: int) -> Layer:
-        backend_on(param.device)  # a back end that cannot run must say so before the base steps
+        """The layer as it is now. Whatever can fail must do so before the base steps."""
+        backend_on(param.device)
+        rank = check_rank(support.rank or 0, param.shape, self._supports.names[index])
         weight, before = param.detach(), self._copies.get(index)
         if before is not None and _kind(before) == _kind(weight):
             before.copy_(weight)
         else:
             before = weight.clone(memory_format=torch.contiguous_format)
         key = stream_key(_ROUNDING_SEED, index, number) if param.dtype.itemsize == 2 else 0
-        assert support.rank is not None
-        return Layer(before, support.rank, weight, key)
+        return Layer(before, rank, param, key)
 
     def _correct(self, layers: list[Layer]) -> list[Tensor]:
         """Corrects each layer, on whichever process owns it, and returns the records."""
@@ -259,7 +263,7 @@ class TraceLogRG(Optimizer):
             records = [present(layer.record) for layer in local]
             return [record.to("cpu", copy=True) for record in records] if shared else records
 
-        tensors = [(layer.before, present(layer.param)) for layer in layers]
+        tensors = [(layer.before, present(layer.param).detach()) for layer in layers]
         shared = self.process_group or not all(has_own_storage(param) for _, param in tensors)
         return map_wholes(correct, tensors, written=(1,), process_group=self.process_group)
 

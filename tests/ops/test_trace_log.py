@@ -92,6 +92,13 @@ def test_steep_spectra_are_accurate_at_every_rank(device, decades):
     assert_accurate_wherever_there_is_a_gap(weight.to(device), range(1, 41))
 
 
+@pytest.mark.parametrize("outlier", [15, 30])
+def test_one_large_singular_value_does_not_blur_the_others(device, outlier):
+    weight = torch.randn(160, 96)
+    weight[:, 7] *= outlier
+    assert_accurate_wherever_there_is_a_gap(weight.to(device), range(1, 97))
+
+
 def test_a_nearly_orthogonal_weight_is_accurate_at_full_rank(device):
     weight = reference.with_singular_values(1 + 1e-4 * torch.randn(40), 60, 40)
     assert_accurate_wherever_there_is_a_gap(weight.to(device), [40])
@@ -108,7 +115,8 @@ def test_repeated_singular_values_within_the_rank_do_no_harm(device):
 def test_gpt2s_weights_are_accurate_at_every_rank():
     transformers = pytest.importorskip("transformers")
     blocks = transformers.AutoModel.from_pretrained("openai-community/gpt2").h
-    ranks = [1, 3, 10, 30, *range(64, 768, 64), 740, 760, 766, 767, 768]
+    # At 309 and 654, LAPACK's float32 eigenvectors of two of these layers are off by 5e-3.
+    ranks = [1, 3, 10, 30, *range(64, 768, 64), 309, 654, 740, 760, 766, 767, 768]
     for block in (blocks[0], blocks[11]):
         for layer in (block.attn.c_attn, block.attn.c_proj, block.mlp.c_fc, block.mlp.c_proj):
             with rgkernels.use_backend("cpu"):

@@ -216,6 +216,57 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing():
     assert (opt.param_groups[0]["lr"], opt.get_supports()["2.weight"]) == (0.05, 7)
 
 
+def test_a_base_that_replaces_a_parameters_data_is_corrected_too():
+    class Replacing(torch.optim.SGD):
+        def step(self, closure):
+            closure()
+            for param in self.param_groups[0]["params"]:
+                param.data = param.data.add(param.grad, alpha=-0.05)
+
+    model, plain = network(), network()
+    opt = TraceLogRG(Replacing(model.parameters()), model, "tangent", watch_every_steps=None)
+    opt.set_supports(RANKS)
+    train(model, opt, 1), train(plain, wrap(plain, mode="tangent"), 1)
+    assert_same(model, plain)
+
+
+def test_a_layer_that_shrank_below_its_rank_is_refused():
+    opt = wrap(model := network())
+    model[2].weight.data = torch.randn(4, 24)
+    with pytest.raises(ValueError, match=r"2.weight.*from 1 to 4, not 7"):
+        opt.step()
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+def test_lightning_resumes_it_exactly(tmp_path):
+    lightning = pytest.importorskip("lightning")
+
+    class Task(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.model = network()
+
+        def training_step(self, _):
+            return loss_of(self.model)
+
+        def configure_optimizers(self):
+            self.opt = wrap(self.model, "AdamW", mode="tracking", apply_every_steps=2)
+            return [self.opt], [torch.optim.lr_scheduler.ExponentialLR(self.opt, 0.5)]
+
+    def fit(epochs, **resume):
+        quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+        trainer = lightning.Trainer(max_epochs=epochs, accelerator="cpu", **quiet)
+        trainer.fit(task := Task(), torch.utils.data.DataLoader(range(3)), **resume)
+        trainer.save_checkpoint(tmp_path / f"{epochs}.ckpt")
+        return task
+
+    fit(1)
+    resumed = fit(2, ckpt_path=tmp_path / "1.ckpt")
+    assert_same(resumed, fit(2))
+    assert [row["global_step"] for row in resumed.opt.pop_step_stats()] == [4, 4, 6, 6]
+
+
 def test_a_deep_copy_trains_on_alike():
     opt = wrap(model := network(), "AdamW", mode="tangent")
     torch.optim.lr_scheduler.ExponentialLR(opt, 0.8)
