@@ -7,6 +7,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from functools import lru_cache
 from typing import Any
 from unittest.mock import patch
 
@@ -23,10 +24,13 @@ def watch(matrix: Tensor, randomize: bool) -> dict[str, Any]:
     layer.out_features, layer.in_features = matrix.shape
     layer.weight = nn.Parameter(matrix, requires_grad=False)
     with _contained():
-        from weightwatcher import weightwatcher
+        from weightwatcher import RMT_Util, weightwatcher
 
         # Where it sees a GPU it reads weights as float16, and its "fast" SVD runs there.
-        with patch.object(weightwatcher, "torch_T_to_np", Tensor.numpy):
+        with (
+            patch.object(weightwatcher, "torch_T_to_np", Tensor.numpy, create=True),
+            patch.object(RMT_Util, "KernelDensity", _RememberedDensity, create=True),
+        ):
             try:
                 details = weightwatcher.WeightWatcher(model=nn.Sequential(layer)).analyze(
                     ERG=True,
@@ -39,6 +43,28 @@ def watch(matrix: Tensor, randomize: bool) -> dict[str, Any]:
             except Exception as error:  # it raises plain Exception
                 return {"status": f"{type(error).__name__}: {error}"}
     return details.to_dict("records")[0] if len(details) else {"status": "no result"}
+
+
+class _RememberedDensity:
+    """scikit-learn's KernelDensity. To count traps, the same one is fitted some 200 times."""
+
+    def __init__(self, **options: Any) -> None:
+        self._options = tuple(options.items())
+
+    def fit(self, column: np.ndarray) -> "_RememberedDensity":
+        self._samples = column.astype(float).tobytes()
+        return self
+
+    def score_samples(self, column: np.ndarray) -> np.ndarray:
+        return _log_density(self._options, self._samples, column.astype(float).tobytes())
+
+
+@lru_cache(maxsize=1)
+def _log_density(options: tuple[tuple[str, Any], ...], samples: bytes, points: bytes) -> np.ndarray:
+    from sklearn.neighbors import KernelDensity
+
+    density = KernelDensity(**dict(options)).fit(np.frombuffer(samples)[:, None])
+    return density.score_samples(np.frombuffer(points)[:, None])
 
 
 @contextmanager

@@ -1,3 +1,4 @@
+import copy
 import math
 import subprocess
 import sys
@@ -69,7 +70,8 @@ def test_every_kind_of_layer_is_analyzed_as_its_flattened_matrix():
 
 @needs_weightwatcher
 def test_the_values_are_weightwatchers_own():
-    layer = trained_network()[0][0]
+    layer = copy.deepcopy(trained_network()[0][0])
+    layer.weight.data[3, 5] = 4.0  # one large entry survives the shuffle, as a trap
     row = analyze(layer).loc["weight"]
     with watcher._contained():
         import weightwatcher
@@ -78,6 +80,7 @@ def test_the_values_are_weightwatchers_own():
         own = own.analyze(ERG=True, randomize=True, savefig=False).iloc[0]
     columns = [*WATCHED, "num_traps"]
     assert row[columns].tolist() == pytest.approx(own[columns].tolist())
+    assert row.num_traps > 0
     assert row.midpoint_rank == (max(own.num_pl_spikes, 3) + max(own.detX_num, 3)) // 2
     expected = reference.coordinate(layer.weight.detach(), row.midpoint_rank)
     assert row.midpoint_residual == pytest.approx(float(expected))
