@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -14,7 +15,7 @@ from rgkernels.spectral.analysis import OK, Spectrum
 
 _RETAINED, _REST = "#8fb8de", "#d0d0d0"
 # For each column, its label, colour and dashes. The colours are from Okabe and Ito's palette.
-_MARKS = {
+_MARKS: dict[str, tuple[str, str, Any]] = {
     "midpoint_rank": ("midpoint", "black", "solid"),
     "num_pl_spikes": ("start of the power-law tail", "#d55e00", "dashed"),
     "detX_num": ("det X = 1", "#009e73", "dashdot"),
