@@ -169,8 +169,8 @@ class Wave {
         }
       }
       for (Backoff backoff; unfinished > 0; backoff.wait()) {
-        for (Team& team : teams) {
-          if (team.take_tasks(thread)) backoff = {};
+        for (int64_t turn = 0; turn < owners; ++turn) {
+          if (teams[(thread + turn) % owners].take_tasks(thread)) backoff = {};
         }
       }
     });
