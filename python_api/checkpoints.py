@@ -1,15 +1,84 @@
-"""Whether a checkpoint belongs to the optimizer that is asked to load it."""
+"""Loading a checkpoint, once it is known to belong to the optimizer that is asked to."""
 
 import warnings
 from collections.abc import Set
+from itertools import chain
 
 from torch import Tensor
+from torch.optim.optimizer import Optimizer, StateDict
 
+from rgkernels.optim.auxiliary import ADAMW_MOMENTS
+from rgkernels.optim.groups import GroupedOptimizer
 from rgkernels.optim.hyperparameters import Group
-from rgkernels.optim.state import State
+from rgkernels.optim.state import State, checked_entry, state_shapes
 
 
-def loaded_group(number: int, own: Group, saved: Group) -> Group:
+class CheckpointedOptimizer(GroupedOptimizer):
+    def load_state_dict(self, state_dict: StateDict) -> None:
+        """As in torch, except that state keeps its dtype and is not cast to the parameter's.
+
+        A checkpoint that does not fit raises, and leaves the optimizer as it was.
+        """
+        saved: StateDict = {}
+
+        def check(_: Optimizer, final: StateDict) -> StateDict:
+            saved.update(self._checked_checkpoint(final))
+            return saved
+
+        def restore_dtypes(_: Optimizer) -> None:
+            ids = chain.from_iterable(group["params"] for group in saved["param_groups"])
+            params = chain.from_iterable(group["params"] for group in self.param_groups)
+            for saved_id, param in zip(ids, params, strict=True):
+                for key, value in saved["state"].get(saved_id, {}).items():
+                    if isinstance(value, Tensor):
+                        self.state[param][key] = value.to(param.device)
+
+        # As hooks, these see what the user's pre-hooks made and run before the user's post-hooks.
+        with (
+            self.register_load_state_dict_pre_hook(check),
+            self.register_load_state_dict_post_hook(restore_dtypes, prepend=True),
+        ):
+            super().load_state_dict(state_dict)
+
+    def _checked_checkpoint(self, checkpoint: StateDict) -> StateDict:
+        """`checkpoint`, with the group keys that it lacks taken from this optimizer."""
+        saved_groups = checkpoint["param_groups"]
+        sizes = [[len(g["params"]) for g in groups] for groups in (saved_groups, self.param_groups)]
+        if sizes[0] != sizes[1]:
+            return checkpoint  # for torch to refuse
+        groups = []
+        for number, (own, saved) in enumerate(zip(self.param_groups, saved_groups, strict=True)):
+            groups.append(_loaded_group(number, own, saved))
+            group = {**groups[-1], "params": own["params"]}
+            self._check_group(number, group)
+            foreign = not own["use_muon"] or saved.get("method") != own["method"]
+            for position, param in enumerate(own["params"]):
+                state = checkpoint["state"].get(saved["params"][position], {})
+                try:
+                    self._check_saved_state(group, param, state, foreign)
+                except ValueError as error:
+                    raise self._blame(error, number, own, position) from None
+        others = {
+            _saved_method(s) for s, g in zip(saved_groups, groups, strict=True) if g["use_muon"]
+        }
+        for other in others - {self._method_name()}:
+            _warn_of_other_method(other, self._method_name())
+        return {**checkpoint, "param_groups": groups}
+
+    def _check_saved_state(self, group: Group, param: Tensor, state: State, foreign: bool) -> None:
+        """Raise unless `state` fits `param`. If it is `foreign`, all of it must be of use here."""
+        if group["use_muon"]:
+            shapes = state_shapes(self.method, param.shape, self._layout(group, param.shape))
+        else:
+            shapes = dict.fromkeys(ADAMW_MOMENTS, param.shape)
+            _refuse_partial(state, {"exp_avg", "exp_avg_sq", "step"})
+        for key in shapes.keys() & state.keys():
+            checked_entry(state, key, shapes[key])
+        if foreign:
+            _refuse_unused(state, {*shapes, "step"})
+
+
+def _loaded_group(number: int, own: Group, saved: Group) -> Group:
     """Group `number` as it will be after loading: `saved`, and `own` where that is silent."""
     if "dampening" in saved:  # its momentum_buffer is a sum, where ours is a mean
         raise ValueError("This is a checkpoint of SGD: load only the model's weights from it")
@@ -31,12 +100,12 @@ def loaded_group(number: int, own: Group, saved: Group) -> Group:
     return {**own, **saved, **({"method": own["method"]} if use_muon else {})}
 
 
-def saved_method(saved: Group) -> str:
+def _saved_method(saved: Group) -> str:
     """The method that trained a matrix group. Other packages' Muons do not record one."""
     return saved.get("method", "Muon")
 
 
-def refuse_unused(state: State, keys: Set[str]) -> None:
+def _refuse_unused(state: State, keys: Set[str]) -> None:
     """Raise if `state` holds a tensor besides `keys`."""
     if unused := [k for k, value in state.items() if k not in keys and isinstance(value, Tensor)]:
         raise ValueError(
@@ -45,7 +114,7 @@ def refuse_unused(state: State, keys: Set[str]) -> None:
         )
 
 
-def refuse_partial(state: State, keys: Set[str]) -> None:
+def _refuse_partial(state: State, keys: Set[str]) -> None:
     """Raise if `state` holds some of `keys`, which only make sense together, but not all."""
     if (missing := keys - state.keys()) and missing != keys:
         raise ValueError(
@@ -54,7 +123,7 @@ def refuse_partial(state: State, keys: Set[str]) -> None:
         )
 
 
-def warn_of_other_method(saved: str, own: str) -> None:
+def _warn_of_other_method(saved: str, own: str) -> None:
     warnings.warn(
         f"A checkpoint of {saved} was loaded into {own}. Its hyperparameters apply from now on, "
         "the learning rate too. Only the state that both keep carries over.",
