@@ -14,10 +14,10 @@ from torch import Tensor
 
 from rgkernels.backends import Backend
 
-# A compiled back end is named after the type of device that it serves.
 _MODULES = {
     "torch": "rgkernels.backends.fallback",
     "cpu": "rgkernels.backends.cpu",
+    "cuda": "rgkernels.backends.cuda",
 }
 _forced: ContextVar[str | None] = ContextVar("rgkernels_backend", default=None)
 
@@ -53,11 +53,16 @@ def load_backend(name: str) -> Backend:
     return cast(Backend, importlib.import_module(_MODULES[name]))
 
 
+def device_kind(device: torch.device) -> str:
+    """The name of the compiled back end that would serve `device`."""
+    return device.type
+
+
 def why_not(name: str, device: torch.device) -> str | None:
     """Why back end `name` cannot run on `device`, or None if it can."""
     if name not in _MODULES:
         return f"there are no kernels for {device.type} devices"
-    if name not in ("torch", device.type):
+    if name not in ("torch", device_kind(device)):
         return f"the tensors are on {device}"
     return load_backend(name).unavailable(device)
 
@@ -68,15 +73,16 @@ def _choose(device: torch.device) -> str:
         _check_name(forced, "RGKERNELS_BACKEND")
         _require(forced, device)
         return forced
-    reason = why_not(device.type, device)
+    name = device_kind(device)
+    reason = why_not(name, device)
     if reason is None:
-        return device.type
-    _warn_once(f"rgkernels runs on its slower torch fallback, because {reason}.")
+        return name
+    warn_once(f"rgkernels runs on its slower torch fallback, because {reason}.")
     return "torch"
 
 
 def _check_name(name: str, source: str) -> None:
-    if name not in ("torch", "cpu", "cuda"):
+    if name not in _MODULES:
         raise ValueError(f"{source} takes 'torch', 'cpu' or 'cuda', not {name!r}")
 
 
@@ -86,5 +92,5 @@ def _require(name: str, device: torch.device) -> None:
 
 
 @cache
-def _warn_once(message: str) -> None:
+def warn_once(message: str) -> None:
     warnings.warn(message, RuntimeWarning, stacklevel=2)

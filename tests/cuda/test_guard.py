@@ -1,0 +1,193 @@
+"""No kernel runs unchecked, and one that fails its check is replaced by the fallback."""
+
+import warnings
+from collections import defaultdict
+
+import pytest
+import torch
+
+import rgkernels
+from rgkernels import dispatch
+from rgkernels.backends import Backend, cuda, fallback
+from rgkernels.backends.cuda import guard, newton_schulz, probes, runtime, unguarded
+from rgkernels.backends.cuda.tiles import WHOLE_TILES, Form
+from rgkernels.optim import Muon
+from tests.accuracy import assert_contract
+from tests.cuda.emulation import emulated_gpu
+from tests.ops.slots import METHODS, copy_slot, make_settings, make_slot
+
+OPS = {name for name in vars(Backend) if not name.startswith("_")}
+# These are torch's, or made of other ops.
+KERNEL_OPS = OPS - {"unavailable", "trace_log_normals", "trace_log_correct"}
+
+
+@pytest.fixture
+def unproven(monkeypatch):
+    """An emulated GPU on which nothing has been probed, forced or warned of."""
+    monkeypatch.delenv("RGKERNELS_BACKEND", raising=False)
+    dispatch.warn_once.cache_clear()
+    with emulated_gpu() as device, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(guard, "_passed", defaultdict(set))
+        yield device
+
+
+def trained(shape=(9, 20), steps=2, dtype=torch.float32):
+    generator = torch.Generator().manual_seed(0)
+    param = torch.randn(shape, generator=generator).to(dtype)
+    optimizer = Muon([param], lr=0.1)
+    for _ in range(steps):
+        param.grad = torch.randn(shape, generator=generator).to(dtype)
+        optimizer.step()
+    return param
+
+
+def test_the_back_end_provides_every_op():
+    assert {name for name in OPS if callable(getattr(cuda, name, None))} == OPS
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.float16])
+def test_sound_kernels_pass_every_probe(gpu, dtype):
+    wide = torch.promote_types(dtype, torch.float32)
+    for method in METHODS.values():
+        fuses = dtype != torch.float64 or not method.polar
+        for probe in [probes.prepare, probes.apply] + [probes.step] * fuses:
+            probe(gpu, method, dtype, dtype, dtype if dtype == torch.bfloat16 else wide)
+    probes.ef21_update(gpu, wide, dtype)
+    probes.signs(gpu, dtype)
+    probes.tallies(gpu, wide)
+    probes.trace_log_project(gpu, dtype)
+
+
+@pytest.mark.slow
+def test_sound_triton_kernels_pass_every_probe(gpu):
+    forms = [Form(tile, whole=True) for tile in WHOLE_TILES]
+    for form in forms + [Form(tile, tall=tall) for tile in (64, 128) for tall in (False, True)]:
+        probes.polar(gpu, form)
+
+
+@pytest.mark.parametrize("op", sorted(KERNEL_OPS))
+def test_an_op_that_does_nothing_fails_its_probe(unproven, monkeypatch, op):
+    single, muon = torch.float32, (METHODS["Muon"], *[torch.float32] * 3)
+    variant = {
+        "prepare": (probes.prepare, *muon),
+        "apply": (probes.apply, *muon),
+        "step": (probes.step, *muon),
+        "polar": (probes.normalization, single),
+        "ef21_update": (probes.ef21_update, single, single),
+        "pack_signs": (probes.signs, single),
+        "unpack_signs": (probes.signs, single),
+        "vote_signs": (probes.tallies, single),
+        "add_signs": (probes.tallies, single),
+        "trace_log_project": (probes.trace_log_project, single),
+    }[op]
+    monkeypatch.setattr(unguarded, op, lambda *arguments: None)
+    assert not guard.passes(unproven, {variant})
+    assert "Mismatch" in cuda.unavailable(unproven)
+
+
+@pytest.mark.parametrize("launch", [0, 1, 2, 4])
+def test_one_wrong_tile_of_one_product_fails_the_probe(unproven, monkeypatch, launch):
+    product, count = newton_schulz._Products.symmetric, iter(range(99))
+
+    def faulty(self, a, b, c, *terms):
+        product(self, a, b, c, *terms)
+        if next(count) == launch:
+            c.rest[0, :64, 64:] = 0
+
+    monkeypatch.setattr(newton_schulz._Products, "symmetric", faulty)
+    assert not guard.passes(unproven, {(probes.polar, Form(64))})
+
+
+def refuse(*arguments):
+    raise RuntimeError("a long report\nout of resource: shared memory")
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "fault", "cause"),
+    [
+        (unguarded, "step", lambda *arguments: None, "for step .*Mismatch"),
+        (runtime, "triton_kernels", refuse, "for polar .*RuntimeError: out of resource"),
+    ],
+)
+def test_after_a_failure_the_fallback_takes_every_step_with_one_warning(
+    unproven, monkeypatch, module, name, fault, cause
+):
+    with rgkernels.use_backend("torch"):
+        expected = trained()
+    monkeypatch.setattr(module, name, fault)
+    with pytest.warns(RuntimeWarning, match=cause) as caught:
+        assert torch.equal(trained(), expected)
+    assert len(caught) == 1
+    assert rgkernels.backend_for(expected) == "torch"
+
+
+def test_a_forced_back_end_that_fails_raises_before_it_writes(unproven, monkeypatch):
+    monkeypatch.setattr(runtime, "triton_kernels", refuse)
+    slot = make_slot((9, 20), METHODS["Muon"])
+    before = copy_slot(slot)
+    with rgkernels.use_backend("cuda"), pytest.raises(RuntimeError, match="out of resource"):
+        cuda.step([slot], make_settings(METHODS["Muon"]))
+    assert torch.equal(slot.param, before.param)
+    assert torch.equal(slot.momentum, before.momentum)
+
+
+def test_each_variant_is_probed_once_and_never_during_a_capture(unproven, monkeypatch):
+    expected = trained()
+    monkeypatch.setattr(runtime, "is_capturing", lambda device: True)
+    assert torch.equal(trained(), expected)
+    trained((30, 4))
+    for new in ({"shape": (9, 40)}, {"dtype": torch.bfloat16}):
+        with pytest.raises(RuntimeError, match="once before capturing"):
+            trained(**new)
+    assert cuda.unavailable(unproven) is None
+
+
+def test_running_out_of_memory_is_not_held_against_the_kernels(unproven):
+    def probe(device):
+        raise torch.OutOfMemoryError
+
+    with pytest.raises(torch.OutOfMemoryError):
+        guard.passes(unproven, {(probe,)})
+    assert cuda.unavailable(unproven) is None
+
+
+def test_probes_ignore_the_callers_modes_and_spare_its_generator(unproven):
+    y, state = torch.ones(3, 5), torch.get_rng_state()
+    torch.set_default_dtype(torch.float64)
+    try:
+        with torch.inference_mode(), torch.autocast("cpu"), torch.device("meta"):
+            rgkernels.polar(y)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert cuda.unavailable(unproven) is None
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_without_the_cuda_module_triton_and_torch_do_the_step(unproven):
+    expected, y = trained(), torch.randn(5, 130) * 1e-10
+    with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        patch.setattr(runtime, "extension", lambda: "there was no nvcc")
+        torch.testing.assert_close(trained(), expected, atol=1e-3, rtol=0)
+        result = rgkernels.polar(y)
+        assert_contract(result, y)
+        patch.setattr(fallback, "polar", None)  # which the probes needed
+        assert torch.equal(rgkernels.polar(y), result)
+    assert ["no nvcc" in str(warning.message) for warning in caught] == [True]
+    assert rgkernels.backend_for(y) == "cuda"
+
+
+@pytest.mark.parametrize(
+    ("hip", "capability", "cause"),
+    [("6.4", (9, 4), "ROCm"), (None, (7, 5), "capability 7.5"), (None, (13, 0), "capability 13.0")],
+)
+def test_other_gpus_get_the_fallback_and_the_cause(monkeypatch, hip, capability, cause):
+    monkeypatch.delenv("RGKERNELS_BACKEND", raising=False)
+    monkeypatch.setattr(torch.version, "hip", hip)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(runtime, "capability", lambda device: capability)
+    monkeypatch.setattr(runtime, "unsupported", runtime.unsupported.__wrapped__)
+    for device, match in (("cuda:0", cause), ("mps", "no kernels for mps")):
+        dispatch.warn_once.cache_clear()
+        with pytest.warns(RuntimeWarning, match=match):
+            assert dispatch.backend_on(torch.device(device)) is fallback
