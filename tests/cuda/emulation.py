@@ -102,9 +102,8 @@ def interpreted_triton():
 @contextmanager
 def emulated_gpu():
     """Make the CPU look like an H100 to the cuda back end, and the one that it dispatches to."""
-    module = host_module()
     with pytest.MonkeyPatch.context() as patch, interpreted_triton():
-        patch.setattr(runtime, "extension", lambda: module)
+        patch.setattr(runtime, "extension", host_module)
         patch.setattr(runtime, "unsupported", lambda device: None)
         patch.setattr(runtime, "capability", lambda device: (9, 0))
         patch.setattr(runtime, "current", lambda device: nullcontext())

@@ -22,13 +22,14 @@ SHAPES = [(side, side) for side in WHOLE_TILES]
 SHAPES += [(64, 192), (192, 64), (192, 192), (640, 768), (768, 640), (640, 640)]
 
 
+def cuobjdump(*arguments):
+    return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, *arguments], text=True)
+
+
 def resources(path):
-    """What cuobjdump says of each function in a binary: its GPU, and its use of each resource."""
-    dump = subprocess.check_output(
-        [triton.knobs.nvidia.cuobjdump.path, "-res-usage", path], text=True
-    )
+    """For each function in a binary: its GPU, and its use of each resource."""
     gpu, functions = None, []
-    for line in dump.splitlines():
+    for line in cuobjdump("-res-usage", path).splitlines():
         if line.startswith("arch = "):
             gpu = line.split()[-1]
         elif "REG:" in line:
@@ -78,7 +79,6 @@ def test_triton_kernels_fit_and_use_the_tensor_cores(gpu, compile_polar, tmp_pat
     for binary in binaries:
         (tmp_path / "kernel.cubin").write_bytes(binary.asm["cubin"])
         ((_, used),) = resources(tmp_path / "kernel.cubin")
-        print(gpu, binary.name, binary.src.constants.values(), used, binary.metadata.shared)
         assert used["STACK"] == used["LOCAL"] == 0, binary.name
         assert binary.metadata.shared <= SHARED_KB[gpu] * 1024, binary.name
         assert "mma" in binary.asm["ptx"], binary.name

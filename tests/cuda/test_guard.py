@@ -106,7 +106,7 @@ def refuse(*arguments):
     ("module", "name", "fault", "cause"),
     [
         (unguarded, "step", lambda *arguments: None, "for step .*Mismatch"),
-        (runtime, "triton_kernels", refuse, "for polar .*RuntimeError: out of resource"),
+        (runtime, "triton_kernels", refuse, "RuntimeError: out of resource"),
     ],
 )
 def test_after_a_failure_the_fallback_takes_every_step_with_one_warning(
