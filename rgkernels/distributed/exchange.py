@@ -5,18 +5,17 @@ and what comes after it on the server, whose part is spread over the ranks.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from rgkernels.backends.staged import with_direction
 from rgkernels.dispatch import backend_on
 from rgkernels.distributed.frames import Ballots, Frame, Member, Partition
 from rgkernels.distributed.link import Link
 from rgkernels.distributed.schedule import (
     Job,
+    Scratch,
     add_directions,
     bucket_limit,
     compute_dtype,
@@ -37,7 +36,7 @@ _COMPRESSING = (Stage.SIGN, Stage.EF21)
 
 def exchange_jobs(members: Sequence[Member], settings: Settings, link: Link) -> Iterator[Job]:
     """One step, as a job for each bucket."""
-    count_step([member.slot for member in members])
+    count_step(_slots(members))
     limit = bucket_limit(link.device)
     for alike in grouped(members, lambda member: compute_dtype(member.slot)):
         exchange = _Exchange(alike, settings, link)
@@ -79,6 +78,7 @@ class _Exchange:
         self.dtype = compute_dtype(members[0].slot)
         self.early = method.before in _COMPRESSING  # so that polar comes after the uplink
         self.uplink = method.before if self.early else method.after
+        self.scratch = Scratch()
         self.plain = settings._replace(method=Method())
         # Whole matrices go straight to their owner and from it, unless that makes it a bottleneck.
         # The way through the entries' servers costs a rank at most two frames and its own part.
@@ -87,7 +87,7 @@ class _Exchange:
 
     def in_full(self, members: Sequence[Member]) -> Job:
         """With no compressing stage, the ranks average their polar steps."""
-        with dense_slots([member.slot for member in members]) as slots:
+        with dense_slots(_slots(members)) as slots:
             directions = add_directions(slots)
             here = [slot for slot, member in zip(slots, members, strict=True) if not member.absent]
             if len(here) < len(slots):
@@ -116,7 +116,7 @@ class _Exchange:
         polar = self.method.polar and not self.early
         # Signs that are taken first give a scale that neither underflows nor overflows.
         first = Stage.SIGN if self.uplink == Stage.SIGN and not polar else Stage.NONE
-        with _working(members) as slots:
+        with self.scratch.working(_slots(members)) as slots:
             self.backend.prepare(slots, self.settings._replace(method=Method(before=first)))
             if polar:
                 polar_directions(slots, self.settings.iteration)
@@ -138,13 +138,13 @@ class _Exchange:
         if owners_sign:
             yield from self._hand_over(frame, servers, frame.by_owner)
             if own := buckets[self.link.rank]:
-                with _working(own) as slots:
+                with self.scratch.working(_slots(own)) as slots:
                     frame.unpack(slots, _directions(slots), scaled=False)
                     polar_directions(slots, self.settings.iteration)
                     frame.pack(slots, _directions(slots))
         yield from self._send_down(frame, frame.by_owner if owners_sign else servers)
         for bucket in filter(None, buckets):
-            with _working(bucket) as slots:
+            with self.scratch.working(_slots(bucket)) as slots:
                 frame.unpack(slots, _directions(slots), scaled=False)
                 if self.early and not owners_sign:
                     polar_directions(slots, self.settings.iteration)
@@ -156,7 +156,11 @@ class _Exchange:
         wait()
         own = buckets[self.link.rank]
         if not self.method.downlink:
-            direction = self._serve(own, frame, ballots) if own else None
+            direction = None
+            if own:
+                slots = [replace(member.slot) for member in own]
+                direction = add_directions(slots)
+                self._serve(own, slots, frame, ballots)
             overlap(
                 self._send_direction(bucket, owner, direction)
                 for owner, bucket in enumerate(buckets)
@@ -164,43 +168,42 @@ class _Exchange:
             )
             return
         if own:
-            self._move_exact(own, self._serve(own, frame, ballots), frame)
+            with self.scratch.working(_slots(own)) as slots:
+                self._serve(own, slots, frame, ballots)
+                self._move_exact(slots, frame)
         yield from self._send_down(frame, frame.by_owner)
         for owner, bucket in enumerate(buckets):
             if bucket:
                 self._follow_exact(bucket, frame, owner == self.link.rank)
 
-    def _serve(self, members: Sequence[Member], frame: Frame, ballots: Ballots) -> Tensor:
-        """E += mean c_j for this rank's own members. Returns their D, end to end."""
-        slots = [replace(member.slot) for member in members]
+    def _serve(
+        self, members: Sequence[Member], slots: Sequence[Slot], frame: Frame, ballots: Ballots
+    ) -> None:
+        """E += mean c_j for this rank's own members, and D to the directions of their `slots`."""
         pooled = [present(member.pooled) for member in members]
         frame.add(slots, pooled, ballots)
-        joined = add_directions(slots)
         torch._foreach_copy_(_directions(slots), pooled)
         if self.early:
             polar_directions(slots, self.settings.iteration)
-        return joined
 
     def _send_direction(self, members: Sequence[Member], owner: int, own: Tensor | None) -> Job:
-        with dense_slots([member.slot for member in members]) as slots:
+        with dense_slots(_slots(members)) as slots:
             joined = add_directions(slots, own if owner == self.link.rank else None)
             wait = self.link.broadcast([joined], owner)
             yield
             wait()
             self.backend.apply(slots, self.plain)
 
-    def _move_exact(self, members: Sequence[Member], direction: Tensor, frame: Frame) -> None:
+    def _move_exact(self, slots: Sequence[Slot], frame: Frame) -> None:
         """Move X along D, and pack X - W. W moves later, by the signs that were sent."""
-        with dense_slots([member.slot for member in members]) as slots:
-            add_directions(slots, direction)
-            trials = [replace(slot, param=slot.param.clone()) for slot in slots]
-            self.backend.apply(trials, self.settings._replace(method=Method(downlink=True)))
-            _keep_exact(slots, [trial.param for trial in trials])
-            frame.pack(slots, [present(slot.residual) for slot in slots])
+        trials = [replace(slot, param=slot.param.clone()) for slot in slots]
+        self.backend.apply(trials, self.settings._replace(method=Method(downlink=True)))
+        _keep_exact(slots, [trial.param for trial in trials])
+        frame.pack(slots, [present(slot.residual) for slot in slots])
 
     def _follow_exact(self, members: Sequence[Member], frame: Frame, owned: bool) -> None:
         """W <- W + C(X - W)."""
-        with _working(members) as slots:
+        with self.scratch.working(_slots(members)) as slots:
             frame.unpack(slots, _directions(slots), scaled=True)
             before = [slot.param.clone() for slot in slots if owned]
             rows = [replace(s, layout=flat_layout(entries(s)), residual=None) for s in slots]
@@ -229,10 +232,8 @@ def _keep_exact(slots: Sequence[Slot], others: Sequence[Tensor]) -> None:
         residual += other.to(residual.dtype).sub_(slot.param)
 
 
-@contextmanager
-def _working(members: Sequence[Member]) -> Iterator[list[Slot]]:
-    with dense_slots([member.slot for member in members]) as slots:
-        yield list(map(with_direction, slots))
+def _slots(members: Sequence[Member]) -> list[Slot]:
+    return [member.slot for member in members]
 
 
 def _directions(slots: Sequence[Slot]) -> list[Tensor]:

@@ -6,15 +6,17 @@ from itertools import chain
 
 from torch import Tensor
 
-from rgkernels.backends.staged import with_direction
 from rgkernels.dispatch import backend_on
 from rgkernels.distributed.link import Link
 from rgkernels.distributed.schedule import (
     Job,
+    Scratch,
     assign,
     bucket_limit,
+    compute_dtype,
     count_step,
     entries,
+    grouped,
     in_buckets,
     in_rounds,
     overlap,
@@ -22,7 +24,7 @@ from rgkernels.distributed.schedule import (
     substacks,
 )
 from rgkernels.operands import Method, Settings, Slot, Stage
-from rgkernels.ops.step import dense_slots, step
+from rgkernels.ops.step import step
 
 
 def replicated_step(work: dict[Settings, list[Slot]], link: Link) -> None:
@@ -30,7 +32,7 @@ def replicated_step(work: dict[Settings, list[Slot]], link: Link) -> None:
 
     The others advance its momentum themselves, so that every rank's state stays whole.
     """
-    loads = [0] * link.size
+    loads, scratch = [0] * link.size, Scratch()
     rounds, shared = [], []
     for settings, slots in work.items():
         if link.size == 1 or not settings.method.polar:
@@ -40,28 +42,29 @@ def replicated_step(work: dict[Settings, list[Slot]], link: Link) -> None:
         pieces = [piece for slot in slots for piece in substacks(slot, link.size)]
         owners = assign([polar_cost(piece.layout) for piece in pieces], loads)
         for buckets in in_rounds(pieces, owners, link.size, entries, bucket_limit(link.device)):
-            rounds.append(_round(buckets, settings, link))
+            rounds.append(_round(buckets, settings, link, scratch))
     overlap(chain.from_iterable(rounds))
     count_step(shared)
 
 
-def _round(buckets: Sequence[list[Slot]], settings: Settings, link: Link) -> Iterator[Job]:
+def _round(
+    buckets: Sequence[list[Slot]], settings: Settings, link: Link, scratch: Scratch
+) -> Iterator[Job]:
     # The pieces of a stack share one counter, so each counts on a copy.
     own = [s if s.step is None else replace(s, step=s.step.clone()) for s in buckets[link.rank]]
     step(own, settings)
     for owner, bucket in enumerate(buckets):
         if bucket:
-            yield _share(bucket, owner, settings, link)
+            yield _share(bucket, owner, settings, link, scratch)
 
 
-def _share(bucket: list[Slot], owner: int, settings: Settings, link: Link) -> Job:
+def _share(bucket: list[Slot], owner: int, settings: Settings, link: Link, scratch: Scratch) -> Job:
     method = settings.method
     if owner != link.rank:
         before = Stage.EF21 if method.before == Stage.EF21 else Stage.NONE
-        with dense_slots(bucket) as slots:
-            backend_on(link.device).prepare(
-                list(map(with_direction, slots)), settings._replace(method=Method(before))
-            )
+        for alike in grouped(bucket, compute_dtype):
+            with scratch.working(alike) as slots:
+                backend_on(link.device).prepare(slots, settings._replace(method=Method(before)))
     names = ["param", "residual", "second_moment", *["estimator"] * (method.after == Stage.EF21)]
     results = [getattr(slot, name) for slot in bucket for name in names]
     wait = link.broadcast([tensor for tensor in results if tensor is not None], owner)

@@ -3,6 +3,7 @@
 import heapq
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import zip_longest
 from typing import TypeVar
@@ -15,6 +16,7 @@ from rgkernels.dispatch import backend_on
 from rgkernels.iteration import Iteration
 from rgkernels.layout import Layout
 from rgkernels.operands import COMPUTE_DTYPE, FULL_SIZE, Slot, present
+from rgkernels.ops.step import dense_slots
 
 T = TypeVar("T")
 
@@ -133,6 +135,23 @@ def add_directions(slots: Sequence[Slot], joined: Tensor | None = None) -> Tenso
     for slot, direction in zip(slots, joined.split_with_sizes(sizes), strict=True):
         slot.direction = direction.view(slot.param.shape)
     return joined
+
+
+class Scratch:
+    """Directions for one bucket after another. On a CPU, new memory costs more than a pass."""
+
+    def __init__(self) -> None:
+        self._room: Tensor | None = None
+
+    @contextmanager
+    def working(self, bucket: Sequence[Slot]) -> Iterator[list[Slot]]:
+        """Dense slots, of one compute dtype, whose directions last until the next call."""
+        size, dtype = sum(map(entries, bucket)), compute_dtype(bucket[0])
+        if self._room is None or self._room.dtype != dtype or len(self._room) < size:
+            self._room = bucket[0].param.new_empty(size, dtype=dtype)
+        with dense_slots(bucket) as slots:
+            add_directions(slots, self._room[:size])
+            yield slots
 
 
 def polar_directions(slots: Sequence[Slot], iteration: Iteration) -> None:

@@ -4,6 +4,7 @@ import io
 from contextlib import contextmanager
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -25,6 +26,11 @@ EIGHT = [
     "EF21MuonSign",
 ]
 NINE = [*EIGHT, "NorMuon"]
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
 
 # Shapes with their group's keys. Four ranks get uneven shards of most, and empty ones of some.
 ZOO = [

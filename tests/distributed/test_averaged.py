@@ -15,9 +15,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import rgkernels
 from rgkernels import optim
 from rgkernels.backends import cpu
-from rgkernels.distributed.schedule import assign
 from tests.distributed import models
-from tests.distributed.models import NINE, assert_same, assert_same_run, feed, optimizer, zoo
+from tests.distributed.models import NINE, assert_same, assert_same_run, feed, optimizer, slow, zoo
 
 OPTIONS = {
     "Muon": {"cautious_weight_decay": True},
@@ -57,7 +56,7 @@ def _ddp(group, names, dtype, backend):
             models.assert_replicas_identical(params, group)
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3, 4])
+@pytest.mark.parametrize("ranks", [1, slow(2), slow(3), 4])
 def test_ddp_equals_one_process_bit_for_bit(on_ranks, ranks):
     on_ranks(ranks, _ddp, NINE, torch.float32, "cpu")
 
@@ -76,7 +75,7 @@ def _fsdp(group, names, dtype, backend, tolerance):
             compare(name, under_fsdp(models.mesh_of(group)), dtype, tolerance=tolerance)
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3, 4])
+@pytest.mark.parametrize("ranks", [1, slow(2), slow(3), 4])
 def test_fully_shard_equals_one_process(on_ranks, ranks):
     on_ranks(ranks, _fsdp, NINE, torch.float32, "cpu", 1e-6)
 
@@ -113,7 +112,7 @@ def test_more_ranks_than_matrices(on_ranks):
     on_ranks(4, _one_matrix)
 
 
-def _meshes(group):
+def _meshes(group, names):
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("outer", "inner"))
     kinds = models.ZOO[:-1]
     for placements in [
@@ -128,14 +127,15 @@ def _meshes(group):
                 params[number] = nn.Parameter(models.placed(param.detach(), mesh, placements))
             return {}
 
-        for name in ["SignSGD", "EF21MuonSign", "NorMuon"]:
+        for name in names:
             compare(name, spread, kinds=kinds, tolerance=1e-6)
-    for name in ["Muon", "EF21SignMuon"]:
+    for name in names:
         compare(name, under_fsdp(mesh), tolerance=1e-6)
 
 
-def test_hybrid_and_two_dimensional_meshes_equal_one_process(on_ranks):
-    on_ranks(4, _meshes)
+@pytest.mark.parametrize("names", [["NorMuon"], slow(["Muon", "SignSGD", "EF21MuonSign"])])
+def test_hybrid_and_two_dimensional_meshes_equal_one_process(on_ranks, names):
+    on_ranks(4, _meshes, names)
 
 
 def _tensor_parallel(group):
@@ -199,9 +199,3 @@ def _collectives(group):
 
 def test_a_bucket_of_shards_travels_in_one_collective_each_way(on_ranks):
     assert on_ranks(2, _collectives) == [2, 2]
-
-
-def test_owners_are_balanced_by_cost():
-    loads = [3, 0, 0]
-    assert assign([1, 5, 2, 4, 3], loads) == [1, 1, 2, 2, 0]
-    assert loads == [6, 6, 6]

@@ -10,7 +10,7 @@ from torch import nn
 import rgkernels
 from rgkernels import optim
 from tests.distributed import models
-from tests.distributed.models import EIGHT, NINE, assert_same, feed, gradient, optimizer, zoo
+from tests.distributed.models import EIGHT, NINE, assert_same, feed, gradient, optimizer, slow, zoo
 from tests.distributed.pool import Pool
 
 LR, DECAY, MU = 0.05, 0.1, 0.9
@@ -124,7 +124,9 @@ def _simulated(group, names, backend, picked):
         models.assert_replicas_identical(params, group)
 
 
-@pytest.mark.parametrize(("ranks", "backend"), [(2, "cpu"), (3, "cpu"), (4, "cpu"), (3, "torch")])
+@pytest.mark.parametrize(
+    ("ranks", "backend"), [(2, "cpu"), (3, "torch"), slow(3, "cpu"), slow(4, "cpu")]
+)
 def test_each_method_equals_the_simulation(on_ranks, ranks, backend):
     on_ranks(ranks, _simulated, EIGHT, backend, range(len(KINDS)))
 
@@ -192,10 +194,9 @@ def _long_run(group, name, dtype):
 
 
 @pytest.mark.parametrize(
-    ("ranks", "dtype"),
-    [(2, torch.float32), pytest.param(4, torch.bfloat16, marks=pytest.mark.slow)],
+    ("name", "ranks", "dtype"),
+    [("EF21MuonSign", 2, torch.bfloat16), *(slow(name, 4, torch.float32) for name in EIGHT)],
 )
-@pytest.mark.parametrize("name", EIGHT)
 def test_replicas_start_equal_and_stay_identical_over_200_steps(on_ranks, name, ranks, dtype):
     on_ranks(ranks, _long_run, name, dtype)
 

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor, Partial, Shard
 
 from rgkernels import optim
 from tests.distributed import models
-from tests.distributed.models import assert_same, feed, zoo
+from tests.distributed.models import assert_same, feed, slow, zoo
 from tests.distributed.pool import Pool
 
 MODES = ["averaged", "local", "fsdp"]
@@ -84,9 +84,7 @@ def _losing_a_rank(group, mode, how):
     os._exit(7)
 
 
-@pytest.mark.parametrize(
-    "how", [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("how", [signal.SIGKILL, slow(signal.SIGSTOP)])
 @pytest.mark.parametrize("mode", MODES)
 def test_a_rank_that_dies_or_stalls_makes_the_others_raise(tmp_path, mode, how):
     pool = Pool(3, tmp_path, timeout=10)

@@ -7,7 +7,7 @@ from torch.distributed.fsdp import fully_shard
 
 from rgkernels import optim
 from tests.distributed import models
-from tests.distributed.models import assert_same, feed
+from tests.distributed.models import assert_same, feed, slow
 
 
 def run(mode, group, base, supports):
@@ -43,7 +43,7 @@ def _compare(group, supports):
             assert_same(opt.pop_step_stats(), expected, 1e-4)
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3, 4])
+@pytest.mark.parametrize("ranks", [slow(1), slow(2), slow(3), 4])
 def test_corrections_and_their_records_equal_those_of_one_process(on_ranks, ranks):
     on_ranks(ranks, _compare, {"0": 8, "1": 5, "2": 3})
 

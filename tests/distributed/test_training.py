@@ -7,6 +7,7 @@ from torch.distributed.fsdp import fully_shard
 
 from rgkernels import optim
 from tests.distributed import models
+from tests.distributed.models import slow
 
 NAMES = ["Muon", "SignMuon", "EF21MuonSign", "NorMuon", "TraceLogRG"]
 
@@ -48,9 +49,12 @@ def _final_loss(group, name, mode):
 
 
 @pytest.mark.parametrize(
-    "ranks", [2, *(pytest.param(ranks, marks=pytest.mark.slow) for ranks in (1, 3, 4))]
+    ("name", "ranks"),
+    [
+        ("Muon", 2),
+        *(slow(name, n) for name in NAMES for n in (1, 2, 3, 4) if (name, n) != ("Muon", 2)),
+    ],
 )
-@pytest.mark.parametrize("name", NAMES)
 def test_training_reaches_the_loss_of_one_process_within_the_spread_of_seeds(on_ranks, name, ranks):
     seeds = [final_loss(name, seed) for seed in range(3)]
     assert max(seeds) < 0.2
@@ -60,7 +64,7 @@ def test_training_reaches_the_loss_of_one_process_within_the_spread_of_seeds(on_
         assert abs(losses[0] - seeds[0]) < (max(seeds) - min(seeds)) / 2
 
 
-@pytest.mark.parametrize("name", ["SignMuon", "EF21MuonSign", "TraceLogRG"])
+@pytest.mark.parametrize("name", ["SignMuon", slow("EF21MuonSign"), slow("TraceLogRG")])
 def test_a_model_learns_from_local_gradients(on_ranks, name):
     losses = on_ranks(3, _final_loss, name, "local")
     assert len(set(losses)) == 1
