@@ -15,6 +15,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import rgkernels
 from rgkernels import optim
 from rgkernels.backends import cpu
+from rgkernels.optim import reference
 from tests.distributed import models
 from tests.distributed.models import NINE, assert_same, assert_same_run, feed, optimizer, slow, zoo
 
@@ -175,6 +176,38 @@ def test_a_channels_last_convolution_takes_the_same_step(on_ranks):
     on_ranks(2, _channels_last)
 
 
+def _reference(group):
+    def run(preset):
+        params = zoo(kinds=[((18, 12), {}), ((12, 12), {}), ((7,), {})])
+        groups = [
+            {"params": list(params[:2]), "use_muon": True},
+            {"params": [params[2]], "use_muon": False},
+        ]
+        opt = preset(groups)
+        feed(opt, params, range(3))
+        return params, opt.traffic
+
+    params, traffic = run(reference.MuonWithAuxAdam)
+    assert_same(params, run(reference.SingleDeviceMuonWithAuxAdam)[0])
+    assert traffic.sent + traffic.received > 3 * 4 * (18 * 12 + 12 * 12)
+
+
+def test_the_reference_preset_shares_its_work_over_the_default_group(on_ranks):
+    on_ranks(4, _reference)
+
+
+def _stale_graph(group):
+    params = zoo(kinds=[((4, 4), {})])
+    loss = params[0].square().sum()
+    feed(optim.Muon(params, process_group=group), params, [0])
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_weights_that_arrive_from_their_owner_make_a_stale_graph_raise(on_ranks):
+    on_ranks(2, _stale_graph)
+
+
 def _polar_work(group):
     kinds = [((32, 32), {}), ((6, 16, 16), {"batch_dims": 1}), ((32, 32), {})]
     params = zoo(kinds=kinds)
@@ -189,8 +222,7 @@ def test_each_polar_step_runs_on_one_rank_and_stacks_are_shared(on_ranks):
     assert on_ranks(2, _polar_work) == [[256, 256, 256, 1024]] * 2
 
 
-def _collectives(group):
-    kinds = [((8, 8), {})] * 24
+def _collectives(group, kinds):
     params = models.sharded(zoo(kinds=kinds), models.mesh_of(group))
     with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as swap:
         feed(optimizer("Muon", params, kinds), params, [0])
@@ -198,4 +230,8 @@ def _collectives(group):
 
 
 def test_a_bucket_of_shards_travels_in_one_collective_each_way(on_ranks):
-    assert on_ranks(2, _collectives) == [2, 2]
+    assert on_ranks(2, _collectives, [((8, 8), {})] * 24) == [2, 2]
+
+
+def test_experts_that_are_whole_where_they_are_do_not_travel(on_ranks):
+    assert on_ranks(2, _collectives, [((5, 8, 8), {"batch_dims": 1})]) == [0, 0]

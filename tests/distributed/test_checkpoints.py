@@ -5,7 +5,7 @@ import pickle
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 
 from tests.distributed import models
 from tests.distributed.models import assert_same_run, feed, optimizer, through_a_file, whole, zoo
@@ -75,6 +75,22 @@ def test_a_checkpoint_of_two_ranks_resumes_on_three_and_on_one(on_ranks, tmp_pat
     on_ranks(2, _save, mode, tmp_path)
     on_ranks(3, _resume, mode, tmp_path)
     on_ranks(1, _resume, mode, tmp_path)
+
+
+def _gathered(group):
+    params, opt = build("NorMuon", torch.float32, "fsdp", group)
+    feed(opt, params, [0])
+    options = StateDictOptions(full_state_dict=True)
+    weights, saved = through_a_file(get_state_dict(params, opt, options=options))
+    twins, twin = build("NorMuon", torch.float32, "fsdp", group)
+    set_state_dict(twins, twin, model_state_dict=weights, optim_state_dict=saved, options=options)
+    feed(opt, params, [2])
+    feed(twin, twins, [2])
+    assert_same_run(twin, twins, opt, params)
+
+
+def test_torchs_full_state_dict_resumes_shards(on_ranks):
+    on_ranks(4, _gathered)
 
 
 def _shards(group):

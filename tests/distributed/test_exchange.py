@@ -302,6 +302,26 @@ def test_a_rank_of_zeros_abstains_and_a_tiny_gradient_votes(on_ranks):
     on_ranks(3, _abstention)
 
 
+def _odd_shapes(group):
+    kinds = [
+        ((), {}),
+        ((0, 3), {}),
+        ((5,), {}),
+        ((), {"use_muon": False}),
+        ((0,), {"use_muon": False}),
+    ]
+    params, alone = zoo(kinds=kinds), zoo(kinds=kinds)
+    for model in params, alone:
+        model[2].data = model[2].data.double()
+    feed(local_optimizer("SignSGD", params, group, kinds), params, range(3))
+    feed(optimizer("SignSGD", alone, kinds), alone, range(3))
+    assert_same(params, alone, 1e-6)
+
+
+def test_scalars_empty_tensors_and_mixed_dtypes_are_exchanged(on_ranks):
+    on_ranks(3, _odd_shapes)
+
+
 def _auxiliary(group):
     kinds = [((7,), {"use_muon": False}), ((30, 4), {"use_muon": False}), ((4, 4), {})]
     params, alone = zoo(kinds=kinds), zoo(kinds=kinds)[:2]
