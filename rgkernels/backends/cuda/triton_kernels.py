@@ -168,19 +168,19 @@ def all_steps(
     entries = _tile(x + tl.program_id(0).to(tl.int64) * TILE * TILE, 0, 0, TILE, TILE)
     iterate = tl.load(entries)
     level = tl.minimum(tl.load(levels + tl.program_id(0)) * growth, 1.0)
-    for step in range(count):
+    for step in tl.range(count, disable_licm=True):  # hoisted values would take the last registers
+        r, of_r = _split(tl.dot(iterate, tl.trans(iterate)) * (level * level / unit), TILE)
         a, b, c = 0.0, 0.0, 0.0
         for row in tl.static_range(STEPS):
             a = tl.where(step == row, coefficients[3 * row], a)
             b = tl.where(step == row, coefficients[3 * row + 1], b)
             c = tl.where(step == row, coefficients[3 * row + 2], c)
-        r, of_r = _split(tl.dot(iterate, tl.trans(iterate)) * (level * level / unit), TILE)
         weights = of_r + b / 2
         square = tl.dot(r, r, r.to(tl.float32) * (weights[:, None] + weights[None, :]))
         z, of_z = _split(square * c, TILE)
         of_z += c * of_r * (of_r + b) + a
         gain = tl.maximum(tl.abs(a) / unit, 1.0)
         total = tl.dot(z, iterate, of_z[:, None] * iterate.to(tl.float32))
-        iterate = (total * (tl.maximum(level, 1.0 / gain) / unit)).to(tl.float16)
+        iterate = (total * (tl.maximum(level, 1.0 / gain) * (1.0 / unit))).to(tl.float16)
         level = tl.minimum(level * gain, 1.0)
     tl.store(entries, iterate)
