@@ -26,11 +26,13 @@ PYTHON
 
 RGKERNELS_REQUIRE_BUILD=1 RGKERNELS_BUILD_CUDA=1 "$python" setup.py -q build_ext --inplace
 
+# The files left out need no GPU, or need packages that a GPU machine may lack.
 # A failed test should not cost the benchmark, so the status is kept for the end.
 status=0
 "$python" -m pytest -q -m '' -k 'cuda and not emulated' \
   tests/cuda tests/ops tests/optim tests/distributed/test_tallies.py \
-  --ignore=tests/cuda/test_{build,compiles,equivalence}.py --ignore=tests/optim/test_reference.py \
+  --ignore=tests/cuda/test_{build,compiles,equivalence}.py \
+  --ignore=tests/optim/test_{reference,trace_log_slow_loop,trainers}.py \
   2>&1 | tee "$out/tests.log" || status=$?
 
 # Forced, so that a kernel that fails the guard is an error and not a time for the fallback.

@@ -20,6 +20,15 @@ def kernel_device(emulated):
     return emulated
 
 
+@pytest.fixture(autouse=True)
+def _short_sides(monkeypatch):
+    """The longest shapes are there for the CPU's chunks, and would take the interpreter minutes."""
+    shapes = [shape for shape in test_polar.ODD_SHAPES if max(shape) < 1100]
+    layouts = [layout for layout in test_stages.LAYOUTS if max(layout[0]) < 1100]
+    monkeypatch.setattr(test_polar, "ODD_SHAPES", shapes)
+    monkeypatch.setattr(test_stages, "LAYOUTS", layouts)
+
+
 def shared_tests(module):
     """Those that take a back end, less any that is slow even on compiled kernels."""
     for name, test in vars(module).items():

@@ -66,6 +66,7 @@ def _iterate_whole(stack: Stack, tile: int, iteration: Iteration) -> None:
             STEPS=_STEPS_A_LAUNCH,
             TILE=tile,
             num_warps=WHOLE_TILES[tile],
+            maxnreg=255 if tile <= 64 else None,  # or ptxas spills there, to fit one more block
         )
 
 
