@@ -14,10 +14,10 @@ using Stacks = const std::vector<StackRow>&;
 using SignRows = const std::vector<SignsRow>&;
 using Tallies = const std::vector<TallyRow>&;
 using Layers = const std::vector<trace_log::LayerRow>&;
-using IterationRow = std::tuple<std::vector<std::array<double, 3>>, double, double>;
+using IterationRow = std::tuple<std::vector<Run>, std::vector<Run>, double, double>;
 
 static Iteration read_iteration(const IterationRow& row) {
-  return {std::get<0>(row), std::get<1>(row), std::get<2>(row)};
+  return {std::get<0>(row), std::get<1>(row), std::get<2>(row), std::get<3>(row)};
 }
 
 PYBIND11_MODULE(_cpu, module) {

@@ -13,8 +13,11 @@
 
 namespace rg {
 
+using Step = std::array<double, 3>;
+using Run = std::vector<Step>;  // the steps between two restarts of the Gram form
+
 struct Iteration {
-  std::vector<std::array<double, 3>> steps;
+  std::vector<Run> int16_runs, float64_runs;  // the same steps, cut for either precision
   double margin, eps;
 };
 

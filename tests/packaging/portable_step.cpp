@@ -31,8 +31,9 @@ int main(int, char** argv) {
   matrix.step = &step;
 
   const Kernels& kernels = *instruction_sets().back().kernels;
-  const std::array<double, 3> quintic{3.4445, -4.775, 2.0315};
-  kernels.step({matrix}, settings, {std::vector(5, quintic), 1, 1e-7}, 3);
+  const Step quintic{3.4445, -4.775, 2.0315};
+  const std::vector<Run> runs = {Run(3, quintic), Run(2, quintic)};
+  kernels.step({matrix}, settings, {runs, runs, 1, 1e-7}, 3);
   std::vector<uint8_t> bits((size + 7) / 8);
   float scale;
   kernels.pack_signs({{matrix.grad, size, bits.data(), &scale, 5}}, 3);

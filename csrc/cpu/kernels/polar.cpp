@@ -157,18 +157,6 @@ class GramIteration {
   uint32_t* slab_memory_;
 };
 
-// A step multiplies the rounding error of R by a^2, so a run must end before that passes a limit.
-std::vector<Run> runs_of(const std::vector<Step>& steps, double max_gain) {
-  std::vector<Run> runs;
-  double gain = INFINITY;
-  for (const Step& step : steps) {
-    if (gain > max_gain) runs.emplace_back(), gain = 1;
-    runs.back().push_back(step);
-    gain *= std::max(step[0] * step[0], 2.0);
-  }
-  return runs;
-}
-
 bool is_thin(int64_t rows, int64_t cols) { return std::min(rows, cols) <= kMaxThin; }
 
 }  // namespace
@@ -190,7 +178,7 @@ Job polar_job(int64_t rows, int64_t cols) {
 void polar_in_place(Team& team, Arena arena, View<float> x, double energy,
                     const Iteration& iteration) {
   const bool thin = is_thin(x.rows, x.cols);
-  const std::vector<Run> runs = runs_of(iteration.steps, thin ? 1e9 : 200);
+  const std::vector<Run>& runs = thin ? iteration.float64_runs : iteration.int16_runs;
   const double norm = std::sqrt(energy);
   const double divisor = std::max(norm, iteration.eps) * iteration.margin;
   double scale = !std::isfinite(norm) ? NAN : norm > 0 ? 1 / divisor : 1;

@@ -7,9 +7,6 @@
 
 namespace rg::RG_ISA {
 
-using Step = std::array<double, 3>;
-using Run = std::vector<Step>;
-
 template <int N>
 struct Small {
   double at[N][N] = {};

@@ -6,6 +6,7 @@ Their polar step multiplies in int16. Where more is asked for (float64, or a `pr
 
 import sys
 from collections.abc import Sequence
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -13,7 +14,14 @@ from torch import Tensor
 from rgkernels.backends import fallback
 from rgkernels.backends.cpu.extension import kernels, unavailable
 from rgkernels.backends.cpu.trace_log import trace_log_correct, trace_log_normals, trace_log_project
-from rgkernels.backends.native import mark_written, settings_row, signs_rows, slot_rows, stack_rows
+from rgkernels.backends.native import (
+    Row,
+    mark_written,
+    settings_row,
+    signs_rows,
+    slot_rows,
+    stack_rows,
+)
 from rgkernels.backends.staged import step_in_stages
 from rgkernels.backends.tally_rows import tally_rows
 from rgkernels.iteration import Iteration
@@ -47,7 +55,7 @@ def polar(sources: Sequence[Tensor], targets: Sequence[Tensor], iteration: Itera
         (fast if _in_int16(pair[0], iteration) else precise).append(pair)
     if fast:
         rows = (stack_rows(stacks) for stacks in zip(*fast, strict=True))
-        kernels().polar(*rows, iteration[:3], torch.get_num_threads())
+        kernels().polar(*rows, _iteration_row(iteration), torch.get_num_threads())
     if precise:
         fallback.polar([pair[0] for pair in precise], [pair[1] for pair in precise], iteration)
 
@@ -68,7 +76,7 @@ def step(slots: Sequence[Slot], settings: Settings) -> None:
     if fused:
         row = settings_row(settings, float(settings.lr))
         mark_written([slot.param for slot in fused])
-        kernels().step(slot_rows(fused), row, iteration[:3], torch.get_num_threads())
+        kernels().step(slot_rows(fused), row, _iteration_row(iteration), torch.get_num_threads())
     if staged:
         step_in_stages(sys.modules[__name__], staged, settings)
 
@@ -104,6 +112,12 @@ def add_signs(
     ballots: Sequence[Tensor], scales: Sequence[Tensor], targets: Sequence[Tensor]
 ) -> None:
     kernels().add_signs(tally_rows(ballots, scales, targets), torch.get_num_threads())
+
+
+@lru_cache(maxsize=64)
+def _iteration_row(iteration: Iteration) -> Row:
+    # A gain of 200 cuts the default schedule into 3 + 2 steps, and Polar Express into 2 + 3.
+    return iteration.segments(200), iteration.segments(1e9), iteration.margin, iteration.eps
 
 
 def _in_int16(tensor: Tensor, iteration: Iteration) -> bool:
