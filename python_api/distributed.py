@@ -14,7 +14,7 @@ from rgkernels.distributed.cuts import check_cuts, is_dtensor, links_of, local, 
 from rgkernels.distributed.exchange import averaging_jobs, exchange_jobs
 from rgkernels.distributed.link import Link, Traffic
 from rgkernels.distributed.replicas import equalize, replicated_step
-from rgkernels.distributed.roll import call_roll
+from rgkernels.distributed.roll import agree_on, call_roll
 from rgkernels.distributed.schedule import assign, grouped, overlap
 from rgkernels.distributed.shards import sharded_step
 from rgkernels.layout import Layout
@@ -40,6 +40,7 @@ class DistributedOptimizer(MatrixOptimizer):
     _sharded = False  # some parameter is a DTensor
     _owners: tuple[int, ...] | None = None  # by index, for each parameter that the ranks compared
     _step_supports_amp_scaling = False
+    _gradients_compared = False
     _link: Link  # this step's
     _elsewhere: frozenset[int] = frozenset()  # ids of parameters with a gradient on other ranks
 
@@ -131,6 +132,8 @@ class DistributedOptimizer(MatrixOptimizer):
             self._link = self._new_link()
             if self.gradients == "averaged":
                 self._check_averaged([self._link], self._params())
+                if not self._gradients_compared:
+                    self._compare_gradients()
             elif not self._find_gradients():
                 return Work({}, {})
         return super()._gather()
@@ -146,6 +149,17 @@ class DistributedOptimizer(MatrixOptimizer):
                     "only some ranks have a gradient for it, so the gradients were not averaged. "
                     'Give DDP find_unused_parameters=True, or without DDP pass gradients="local"'
                 )
+
+    def _compare_gradients(self) -> None:
+        """Without DDP, each matrix would silently follow its owner's gradient alone."""
+        grads = [p.grad for p in self._params() if p.ndim > 1 and p.grad is not None]
+        plain = [g for g in grads if g.is_floating_point() and not (g.is_sparse or is_dtensor(g))]
+        if plain and not agree_on(self._link, plain[0]):
+            raise RuntimeError(
+                "The ranks' gradients differ, so they were not averaged: wrap the model in "
+                'DistributedDataParallel, or pass gradients="local"'
+            )
+        self._gradients_compared = bool(plain)
 
     def _find_gradients(self) -> bool:
         """Learn which parameters have a gradient elsewhere. False if a GradScaler overflowed."""

@@ -6,6 +6,7 @@ from itertools import zip_longest
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from rgkernels.distributed.link import Link
 
@@ -26,6 +27,15 @@ def call_roll(links: Sequence[Link], lines: Sequence[str], flags: Sequence[bool]
         return [2 * flag for flag in flags]
     seen = _largest(links, [*flags, *(not flag for flag in flags)], torch.uint8)
     return [some * (2 - lacking) for some, lacking in zip(seen, seen[len(flags) :], strict=False)]
+
+
+def agree_on(link: Link, tensor: Tensor) -> bool:
+    """Whether the ranks' `tensor` has one mean magnitude, beyond what rounding could change."""
+    size = tensor.abs().mean(dtype=torch.float32)
+    extremes = torch.stack([size, -size])
+    link.reduce(extremes, largest=True)()
+    highest, minus_lowest = extremes.tolist()
+    return not highest + minus_lowest > 1e-4 * highest
 
 
 def _digest(text: bytes) -> int:

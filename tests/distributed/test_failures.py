@@ -58,6 +58,18 @@ def test_groups_and_rates_that_come_to_differ_are_refused(on_ranks):
     on_ranks(2, _drifting)
 
 
+def _without_ddp(group):
+    params, opt = build(group, "averaged", [(4, 4)])
+    params[0].grad = torch.full_like(params[0], 1.0 + group.rank() / 100)
+    with pytest.raises(RuntimeError, match="gradients differ"):
+        opt.step()
+    assert not opt.state
+
+
+def test_a_forgotten_ddp_wrapper_is_refused(on_ranks):
+    on_ranks(2, _without_ddp)
+
+
 def _not_averaged(group, mode):
     params, opt = build(group, mode, [(4, 4), (6, 4)])
     before = [models.whole(param).clone() for param in params]
