@@ -59,7 +59,20 @@ def _plot(
         colour = COLOURS[arm]
         axes.plot(x[start:], mean, marker="o" if len(x) < 12 else "", color=colour, label=arm)
         axes.fill_between(x[start:], mean - spread, mean + spread, color=colour, alpha=0.15, lw=0)
-    axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
+    axes.xaxis.set_major_locator(_whole_numbers())
+
+
+def _whole_numbers() -> MaxNLocator:
+    return MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10], min_n_ticks=1)
+
+
+def _log_scale(axes: Axes, which: str) -> None:
+    """Logarithmic "x", "y" or "xy" axes, with plain numbers on them."""
+    for name in which:
+        axes.set(**{f"{name}scale": "log"})
+        axis = getattr(axes, f"{name}axis")
+        axis.set_major_formatter("{x:g}")
+        axis.set_minor_formatter(LogFormatter(minor_thresholds=(2, 0.5)))
 
 
 def curves(results: Results) -> Figure:
@@ -115,6 +128,9 @@ def spectra(results: Results) -> Figure | None:
         for row, (key, label) in enumerate(DIAGNOSTICS.items()):
             _plot(axes[row, column], results, x, partial(values, key=key, where=where))
             axes[row, 0].set_ylabel(label)
+        _log_scale(axes[0, column], "y")
+        for counts in axes[1:, column]:
+            counts.yaxis.set_major_locator(_whole_numbers())
         axes[0, column].set_title(title)
         axes[-1, column].set_xlabel(unit)
     return figure
@@ -128,11 +144,9 @@ def gain(results: Results) -> Figure | None:
     _plot(axes, results, epochs, partial(series, key="gain_median"), start=1)
     anchor = np.nanmin([line.get_ydata()[0] for line in axes.lines]) / 1.3
     axes.plot(epochs[1:], anchor * epochs[1:] ** 0.5, ":", color="grey", label="slope 0.5")
-    axes.set(xscale="log", yscale="log", xlabel=unit)
+    _log_scale(axes, "xy")
+    axes.set_xlabel(unit)
     axes.set_ylabel(r"median $\|W_t - W_0\|_F\,/\sqrt{\mathrm{fan\ out}}$")
-    for axis in (axes.xaxis, axes.yaxis):
-        axis.set_major_formatter("{x:g}")
-        axis.set_minor_formatter(LogFormatter(minor_thresholds=(2, 0.5)))
     return figure
 
 
