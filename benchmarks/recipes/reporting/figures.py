@@ -129,6 +129,10 @@ def spectra(results: Results) -> Figure | None:
             _plot(axes[row, column], results, x, partial(values, key=key, where=where))
             axes[row, 0].set_ylabel(label)
         _log_scale(axes[0, column], "y")
+        # Limits from the means: a wide band reaches below 0, where this axis has no end.
+        means = np.ma.masked_invalid([line.get_ydata() for line in axes[0, column].lines])
+        if means.count():
+            axes[0, column].set_ylim(means.min() / 1.3, means.max() * 1.3)
         for counts in axes[1:, column]:
             counts.yaxis.set_major_locator(_whole_numbers())
         axes[0, column].set_title(title)
