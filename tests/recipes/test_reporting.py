@@ -97,7 +97,7 @@ def test_a_report_draws_what_the_run_measured(machine, recipe, overrides, figure
 
 @pytest.mark.slow
 def test_a_federated_report_has_the_bytes_really_sent(machine):
-    runs = small_runs("federated", ["SignMuon", "Muon"], clients=2)
+    runs = small_runs("federated", ["SignMuon", "Muon"], clients=2, spectra=True, eval_every=6)
     run_all(runs, machine)
     results = load_results("federated")
     history, table = results.first["history"], markdown_table(results)

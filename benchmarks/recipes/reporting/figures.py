@@ -77,7 +77,7 @@ def _log_scale(axes: Axes, which: str) -> None:
 
 def curves(results: Results) -> Figure:
     x, unit = _time(results)
-    start = int(len(x) > 5)  # the untrained model's point would flatten a longer curve
+    start = int(len(x) > 4)  # the untrained model's point would flatten a longer curve
     figure, axes = panels(2, 3, sharex=True, sharey="row")
     for column, split in enumerate(SPLITS):
         for row, kind in enumerate(("loss", "acc")):
