@@ -25,11 +25,11 @@ def load_extension(name: str, compiler: str) -> Any:
         root = Path(__file__).parents[2]
         if (root / "setup.py").exists():
             return (
-                f"it was imported from the source tree {root}, which holds no compiled kernels: "
+                f"it was imported from the source tree {root}, where {name} is not built: "
                 f"start Python in another folder, or run `pip install -e .` there with {compiler}"
             )
         return (
-            f"its kernels were not compiled when it was installed: install {compiler}, then "
+            f"{name} was not compiled when it was installed: install {compiler}, then "
             "reinstall with RGKERNELS_REQUIRE_BUILD=1 and --no-cache-dir"
         )
     except ImportError as error:

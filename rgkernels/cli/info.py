@@ -9,8 +9,9 @@ import torch
 
 import rgkernels
 from rgkernels.backends.cpu.extension import extension, instruction_sets
+from rgkernels.backends.cuda import runtime as cuda_runtime
 from rgkernels.bench import machine
-from rgkernels.cli.output import show_table
+from rgkernels.cli.output import say, show_table
 from rgkernels.dispatch import why_not
 
 
@@ -22,6 +23,8 @@ def run(args: argparse.Namespace) -> None:
     installed = {**machine.versions(), "location": str(Path(rgkernels.__file__).parent)}
     show_table("Installed", ["package", "version"], installed.items(), text=(0, 1))
     show_table("Built", ["CPU kernels", ""], _cpu_build().items(), text=(0, 1))
+    cuda = cuda_runtime.extension()
+    say(f"CUDA kernels: {f'missing, because {cuda}' if isinstance(cuda, str) else 'built'}\n")
     rows = [[f"{d} ({machine.device_name(d)})", *_what_runs(d)] for d in _devices()]
     show_table("What will run", ["device", "back end", "why"], rows, text=(0, 1, 2))
     if variables := machine.environment():
