@@ -1,6 +1,7 @@
 """The optimizers. Import them from `rgkernels.optim`."""
 
 from rgkernels.optim.methods import (
+    METHODS,
     EF21MuonSign,
     EF21MuonUSign,
     EF21SignMuon,
@@ -15,6 +16,7 @@ from rgkernels.optim.routing import param_groups
 from rgkernels.optim.trace_log import TraceLogRG
 
 __all__ = [
+    "METHODS",
     "EF21MuonSign",
     "EF21MuonUSign",
     "EF21SignMuon",

@@ -23,20 +23,22 @@ class CheckpointedOptimizer(GroupedOptimizer):
 
         def check(_: Optimizer, final: StateDict) -> StateDict:
             saved.update(self._checked_checkpoint(final))
-            return saved
+            # torch would cast the parameters' state, so it gets only what belongs to none.
+            ids = {saved_id for group in saved["param_groups"] for saved_id in group["params"]}
+            return {**saved, "state": {k: v for k, v in saved["state"].items() if k not in ids}}
 
-        def restore_dtypes(_: Optimizer) -> None:
+        def place_state(_: Optimizer) -> None:
             ids = chain.from_iterable(group["params"] for group in saved["param_groups"])
             params = chain.from_iterable(group["params"] for group in self.param_groups)
             for saved_id, param in zip(ids, params, strict=True):
                 for key, value in saved["state"].get(saved_id, {}).items():
-                    if isinstance(value, Tensor):
-                        self.state[param][key] = value.to(param.device)
+                    moved = value.to(param.device) if isinstance(value, Tensor) else value
+                    self.state[param][key] = moved
 
         # As hooks, these see what the user's pre-hooks made and run before the user's post-hooks.
         with (
             self.register_load_state_dict_pre_hook(check),
-            self.register_load_state_dict_post_hook(restore_dtypes, prepend=True),
+            self.register_load_state_dict_post_hook(place_state, prepend=True),
         ):
             super().load_state_dict(state_dict)
 

@@ -146,3 +146,8 @@ class NorMuon(DistributedOptimizer):
                 renormalize=bool(group["renormalize"]),
             )
         )
+
+
+METHODS: dict[str, type[DistributedOptimizer]] = {
+    method.__name__: method for method in DistributedOptimizer.__subclasses__()
+}

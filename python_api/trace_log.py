@@ -179,7 +179,7 @@ class TraceLogRG(Optimizer):
         self._clocks.step += 1
         return loss
 
-    @torch.compiler.disable
+    @torch._disable_dynamo  # torch.compiler.disable would import the compiler with this module
     def _due_step(self, number: int, closure: Callable[[], Any] | None) -> Any:
         self._log.settle()
         self._update_ranks(number)

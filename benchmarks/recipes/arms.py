@@ -11,18 +11,7 @@ from torch.optim import Optimizer
 from benchmarks.recipes.config import Arm, Group, Run
 from benchmarks.recipes.models import Model
 from rgkernels import optim
-
-METHODS = (
-    "Muon",
-    "SignSGD",
-    "SignMuon",
-    "MuonUSign",
-    "MuonSign",
-    "EF21SignMuon",
-    "EF21MuonUSign",
-    "EF21MuonSign",
-    "NorMuon",
-)
+from rgkernels.optim import METHODS
 
 
 def auxiliary(lr: float, floor: float, betas: tuple[float, float], decay: float) -> Group:

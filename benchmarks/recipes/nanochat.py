@@ -5,10 +5,10 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from benchmarks.recipes.arms import METHODS
 from benchmarks.recipes.config import Arm, Group, RecipeError, Settings
 from benchmarks.recipes.models.nanochat import GATE_CHANNELS, HEAD_SIZE, width_at
 from benchmarks.recipes.recipe import Recipe
+from rgkernels.optim import METHODS
 
 REFERENCE_BATCH = 2**19
 VOCABULARY = 32_768

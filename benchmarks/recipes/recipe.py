@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from benchmarks.recipes.arms import METHODS, with_trace_log
+from benchmarks.recipes.arms import with_trace_log
 from benchmarks.recipes.config import Arm, RecipeError, Run, Settings
+from rgkernels.optim import METHODS
 
 
 @dataclass(frozen=True)

@@ -6,23 +6,14 @@ from typing import Any
 
 import torch
 
+from rgkernels import optim
 from rgkernels.bench.contestants import Contestant, eager, ours
 from rgkernels.bench.machine import fastest_products
 from rgkernels.bench.race import Race
 from rgkernels.bench.trace_log import trace_log_contestants
 from rgkernels.bench.workloads import Data, Shape
 
-OPTIMIZERS = (
-    "Muon",
-    "SignSGD",
-    "SignMuon",
-    "MuonUSign",
-    "MuonSign",
-    "EF21SignMuon",
-    "EF21MuonUSign",
-    "EF21MuonSign",
-    "NorMuon",
-)
+OPTIMIZERS = tuple(optim.METHODS)
 
 
 def _beside_eager(method: str, device: torch.device) -> list[Contestant]:

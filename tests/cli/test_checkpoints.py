@@ -1,5 +1,6 @@
 import argparse
 import json
+import pickle
 from pathlib import Path
 
 import numpy as np
@@ -40,9 +41,15 @@ def test_a_checkpoint_as_users_save_it_reads_like_a_clean_one(tmp_path, saved):
     assert_reads(tmp_path / "last.ckpt")
 
 
-def test_the_old_torch_format_reads(tmp_path):
+def test_the_old_torch_format_reads_where_torch_can_read_it_safely(tmp_path):
     torch.save({"model": WEIGHTS}, tmp_path / "old.pth", _use_new_zipfile_serialization=False)
-    assert_reads(tmp_path / "old.pth")
+    try:
+        torch.load(tmp_path / "old.pth", weights_only=True)
+    except pickle.UnpicklingError:  # as in torch 2.16
+        with pytest.raises(ValueError, match="weights_only=True"):
+            read_tensors(tmp_path / "old.pth")
+    else:
+        assert_reads(tmp_path / "old.pth")
 
 
 @pytest.mark.parametrize("save", [save_file, torch.save])

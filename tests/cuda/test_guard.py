@@ -167,6 +167,7 @@ def test_without_the_cuda_module_triton_and_torch_do_the_step(unproven):
     expected, y = trained(), torch.randn(5, 130) * 1e-10
     with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
+        warnings.filterwarnings("ignore", module="triton")  # 3.6's interpreter, about NumPy
         patch.setattr(runtime, "extension", lambda: "there was no nvcc")
         torch.testing.assert_close(trained(), expected, atol=1e-3, rtol=0)
         result = rgkernels.polar(y)

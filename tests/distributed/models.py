@@ -15,17 +15,8 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from rgkernels import optim
 from rgkernels.distributed import schedule
 
-EIGHT = [
-    "Muon",
-    "SignSGD",
-    "SignMuon",
-    "MuonUSign",
-    "MuonSign",
-    "EF21SignMuon",
-    "EF21MuonUSign",
-    "EF21MuonSign",
-]
-NINE = [*EIGHT, "NorMuon"]
+NINE = list(optim.METHODS)
+EIGHT = [name for name in NINE if name != "NorMuon"]
 
 
 def slow(*values):

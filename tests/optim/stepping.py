@@ -9,17 +9,7 @@ from torch import nn
 
 from rgkernels import optim
 
-METHODS = [
-    optim.Muon,
-    optim.SignSGD,
-    optim.SignMuon,
-    optim.MuonUSign,
-    optim.MuonSign,
-    optim.EF21SignMuon,
-    optim.EF21MuonUSign,
-    optim.EF21MuonSign,
-    optim.NorMuon,
-]
+METHODS = list(optim.METHODS.values())
 every_method = pytest.mark.parametrize("method", METHODS, ids=lambda method: method.__name__)
 
 

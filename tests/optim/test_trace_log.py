@@ -8,16 +8,11 @@ from torch import nn
 
 import rgkernels.optim
 from rgkernels.optim import TraceLogRG, trace_log_records
-from rgkernels.optim.base import MatrixOptimizer
 from tests import trace_log_reference as reference
 from tests.accuracy import relative_error
 from tests.trace_log_reference import WORKED
 
-METHODS = [
-    kind
-    for kind in vars(rgkernels.optim).values()
-    if isinstance(kind, type) and issubclass(kind, MatrixOptimizer)
-]
+METHODS = list(rgkernels.optim.METHODS.values())
 BASES = {
     "SGD": lambda model: torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9),
     "AdamW": lambda model: torch.optim.AdamW(model.parameters(), lr=0.01),
