@@ -44,12 +44,12 @@ def dense_slots(slots: Sequence[Slot]) -> Iterator[list[Slot]]:
     """`slots` with contiguous tensors; what had to be copied is written back on exit."""
     copies = [replace(slot) for slot in slots]
     for copy in copies:
-        for name in FULL_SIZE:
+        for name in (*FULL_SIZE, "second_moment"):
             if (tensor := getattr(copy, name)) is not None:
                 setattr(copy, name, tensor.contiguous())
     yield copies
     for slot, copy in zip(slots, copies, strict=True):
-        for name in WRITTEN:
+        for name in (*WRITTEN, "second_moment"):
             if getattr(slot, name) is not getattr(copy, name):
                 getattr(slot, name).copy_(getattr(copy, name))
 
@@ -61,14 +61,15 @@ def _is_dense(slot: Slot) -> bool:
         and slot.momentum.is_contiguous()
         and (slot.estimator is None or slot.estimator.is_contiguous())
         and (slot.residual is None or slot.residual.is_contiguous())
+        and (slot.second_moment is None or slot.second_moment.is_contiguous())
     )
 
 
 def _in_memory_order(slot: Slot) -> Slot:
     """A channels-last convolution as contiguous views.
 
-    That only permutes the matrix's columns, which every stage commutes with, unless the layout or
-    NorMuon's moments tell columns apart.
+    That only permutes the matrix's columns, which every stage commutes with, unless the layout
+    tells columns apart. Where NorMuon keeps a moment for each column, those are permuted too.
     """
     param, layout = slot.param, slot.layout
     memory_format = _CHANNELS_LAST.get(param.ndim)
@@ -76,11 +77,13 @@ def _in_memory_order(slot: Slot) -> Slot:
         memory_format is None
         or not param.is_contiguous(memory_format=memory_format)
         or (layout.batch, layout.rows, layout.transposed) != (1, len(param), False)
-        or slot.second_moment is not None
+        or (slot.second_moment is not None and len(layout.split) > 1)
     ):
         return slot
     views = replace(slot)
     for name in FULL_SIZE:
         if (tensor := getattr(slot, name)) is not None:
             setattr(views, name, tensor.movedim(1, -1))
+    if slot.second_moment is not None and layout.rows < layout.cols:
+        views.second_moment = slot.second_moment.view(1, *param.shape[1:]).movedim(1, -1)
     return views

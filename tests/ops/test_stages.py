@@ -133,13 +133,14 @@ def test_a_step_is_its_three_stages(device, method, dtype):
 @methods
 @pytest.mark.parametrize("restride", ["transposed", "sliced", "channels_last"])
 @pytest.mark.parametrize("names", [("grad",), ("param", "grad", "momentum", "estimator")])
-def test_strides_do_not_change_a_step(device, method, restride, names):
+@pytest.mark.parametrize("shape", [(6, 5, 3, 2), (40, 5, 3, 2)], ids=["wide", "tall"])
+def test_strides_do_not_change_a_step(device, method, restride, names, shape):
     change = {
         "transposed": lambda t: t.mT.contiguous().mT,
         "sliced": lambda t: t.repeat_interleave(2, dim=-1)[..., ::2],
         "channels_last": lambda t: t.contiguous(memory_format=torch.channels_last),
     }[restride]
-    dense = copy_slot(make_slot((6, 5, 3, 2), method, torch.float64), device)
+    dense = copy_slot(make_slot(shape, method, torch.float64), device)
     dense.direction = None
     strided = copy_slot(dense, device)
     for name in tensors_of(strided).keys() & names:
