@@ -1,9 +1,11 @@
-"""Loading a checkpoint, once it is known to belong to the optimizer that is asked to."""
+"""Saving a checkpoint, and loading one once it is known to belong to this optimizer."""
 
 import warnings
 from collections.abc import Set
 from itertools import chain
+from typing import Any
 
+import numpy as np
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, StateDict
 
@@ -14,6 +16,12 @@ from rgkernels.optim.state import State, checked_entry, state_shapes
 
 
 class CheckpointedOptimizer(GroupedOptimizer):
+    def state_dict(self) -> StateDict:
+        """As in torch, except that NumPy's numbers become Python's, which `weights_only` loads."""
+        saved = super().state_dict()
+        groups = [{k: _plain(v) for k, v in group.items()} for group in saved["param_groups"]]
+        return {**saved, "param_groups": groups}
+
     def load_state_dict(self, state_dict: StateDict) -> None:
         """As in torch, except that state keeps its dtype and is not cast to the parameter's.
 
@@ -78,6 +86,12 @@ class CheckpointedOptimizer(GroupedOptimizer):
             checked_entry(state, key, shapes[key])
         if foreign:
             _refuse_unused(state, {*shapes, "step"})
+
+
+def _plain(value: Any) -> Any:
+    if type(value) in (tuple, list):
+        return type(value)(map(_plain, value))
+    return value.tolist() if isinstance(value, np.generic | np.ndarray) else value
 
 
 def _loaded_group(number: int, own: Group, saved: Group) -> Group:

@@ -1,14 +1,23 @@
 """What a tensor must be before a back end sees it."""
 
+import sys
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, TypeVar, cast
+
 import torch
 from torch import Tensor
 
 from rgkernels.operands import COMPUTE_DTYPE
 
+Function = TypeVar("Function", bound=Callable[..., Any])
+
 
 def check_dense_float(tensor: Tensor, name: str) -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
+    if tensor.is_nested:
+        raise TypeError(f"{name} is a nested tensor: pass its .unbind()")
     if tensor.layout != torch.strided:
         raise TypeError(f"{name} is sparse: convert it with .to_dense()")
     if tensor.dtype not in COMPUTE_DTYPE:
@@ -31,3 +40,15 @@ def dense(tensor: Tensor) -> Tensor:
     if tensor._is_zerotensor():  # autograd's lazy zeros, which have no memory
         return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
     return tensor.detach().resolve_neg().contiguous()
+
+
+def public_op(function: Function) -> Function:
+    """Runs with no autograd history, and as a graph break: torch.compile cannot follow pointers."""
+    eager = torch.no_grad()(function)
+    uncompiled = torch._disable_dynamo(eager)  # whose first call imports the compiler, in a second
+
+    @wraps(function)
+    def op(*args: Any, **kwargs: Any) -> Any:
+        return (uncompiled if "torch._dynamo" in sys.modules else eager)(*args, **kwargs)
+
+    return cast(Function, op)

@@ -9,14 +9,14 @@ from torch import Tensor
 
 from rgkernels.dispatch import backend_on
 from rgkernels.iteration import DEFAULT_COEFFICIENTS, Coefficients, make_iteration
-from rgkernels.ops.checks import check_dense_float, dense
+from rgkernels.ops.checks import check_dense_float, dense, public_op
 
 
 @overload
 def polar(x: Tensor, *args: Any, **options: Any) -> Tensor: ...
 @overload
 def polar(x: Sequence[Tensor], *args: Any, **options: Any) -> list[Tensor]: ...
-@torch.no_grad()
+@public_op
 def polar(
     x: Tensor | Sequence[Tensor],
     ns_coefficients: Coefficients = DEFAULT_COEFFICIENTS,

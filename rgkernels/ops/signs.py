@@ -8,7 +8,7 @@ from torch import Tensor
 from rgkernels.backends.fallback.rounding import stream_key
 from rgkernels.dispatch import backend_on
 from rgkernels.operands import COMPUTE_DTYPE
-from rgkernels.ops.checks import check_dense_float, dense
+from rgkernels.ops.checks import check_dense_float, dense, public_op
 
 
 class PackedSigns(NamedTuple):
@@ -19,7 +19,7 @@ class PackedSigns(NamedTuple):
     shape: torch.Size
 
 
-@torch.no_grad()
+@public_op
 def pack_signs(x: Tensor, *, seed: int = 0) -> PackedSigns:
     """The signs of `x`, eight to a byte, with its mean magnitude.
 
@@ -35,7 +35,7 @@ def pack_signs(x: Tensor, *, seed: int = 0) -> PackedSigns:
     return PackedSigns(bits, scale, x.shape)
 
 
-@torch.no_grad()
+@public_op
 def unpack_signs(packed: PackedSigns, *, scaled: bool = False) -> Tensor:
     """The signs as +-1, or with `scaled` as C(x) = mean|x| sign(x), in the scale's dtype.
 
@@ -57,7 +57,7 @@ def unpack_signs(packed: PackedSigns, *, scaled: bool = False) -> Tensor:
     return out
 
 
-@torch.no_grad()
+@public_op
 def ef21_update(estimator: Tensor, target: Tensor) -> Tensor:
     """E <- E + mean|Y - E| sign(Y - E), in place, with one mean over the whole tensor.
 

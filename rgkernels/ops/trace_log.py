@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rgkernels.dispatch import backend_on
 from rgkernels.operands import COMPUTE_DTYPE, present
-from rgkernels.ops.checks import check_dense_float, dense
+from rgkernels.ops.checks import check_dense_float, dense, public_op
 from rgkernels.trace_log import DEFAULT_RIDGE, Layer, Record, Rule, buckets, check_rank
 
 
@@ -20,7 +20,7 @@ class TraceLogNormal(NamedTuple):
     coordinate: Tensor  # T, a float64 scalar
 
 
-@torch.no_grad()
+@public_op
 def trace_log_normal(
     weight: Tensor,
     rank: int,

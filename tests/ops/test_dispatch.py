@@ -61,3 +61,19 @@ def test_importing_the_optimizers_loads_nothing_heavy():
         "print(*{name.split('.')[0] for name in set(sys.modules) - before})"
     )
     assert set(result.stdout.split()) - sys.stdlib_module_names == {"rgkernels"}
+
+
+@pytest.mark.filterwarnings("error:Dynamo")
+def test_torch_compile_leaves_the_functions_alone():
+    def every_function(x):
+        signs = rgkernels.unpack_signs(rgkernels.pack_signs(rgkernels.polar(x + 1)))
+        estimator = rgkernels.ef21_update(x * 2, signs)
+        return rgkernels.trace_log_normal(estimator + x, 5)[0] * 2
+
+    x = torch.randn(20, 30)
+    assert torch.equal(torch.compile(every_function, backend="aot_eager")(x), every_function(x))
+
+
+def test_a_device_with_no_kernels_and_no_autocast_takes_the_fallback():
+    with rgkernels.use_backend("torch"):
+        assert rgkernels.polar(torch.empty(80, 90, device="meta")).shape == (80, 90)

@@ -76,3 +76,15 @@ def test_the_bits_are_independent_across_seeds_parameters_and_steps(device, chan
     options = NO_DECAY._replace(seed=NO_DECAY.seed + (changed == "seed"))
     second = moved(backend_on(device), slot, device, options)
     assert float((first == second).float().mean()) == pytest.approx(0.5, abs=0.01)
+
+
+@sixteen_bits
+def test_the_default_dtype_does_not_change_the_rounding(device, dtype):
+    slot = make_slot((9, 20), METHODS["Muon"], dtype)
+    slot.direction /= 1024
+    expected = moved(backend_on(device), slot, device)
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert torch.equal(moved(backend_on(device), slot, device), expected)
+    finally:
+        torch.set_default_dtype(torch.float32)

@@ -1,5 +1,6 @@
 import copy
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -178,3 +179,15 @@ def test_distributed_checkpoint_carries_over_another_optimizers_momentum(saver, 
     assert_same(*(each.state[model.weight]["momentum_buffer"] for each in (fresh, saved)))
     warned = any("checkpoint of EF21MuonSign" in str(warning.message) for warning in recwarn)
     assert warned == (saver is EF21MuonSign)
+
+
+def test_numpy_hyperparameters_are_saved_as_plain_numbers(tmp_path):
+    groups = [
+        {"params": [torch.zeros(4, 4)]},
+        {"params": [torch.zeros(4)], "use_muon": False, "betas": (np.float32(0.5), 0.9)},
+    ]
+    optimizer = Muon(groups, ns_steps=np.int64(4))
+    optimizer.param_groups[0]["lr"] = np.cos(1.0)  # as a schedule written with NumPy sets it
+    torch.save(optimizer.state_dict(), tmp_path / "optimizer.pt")
+    matrices, others = torch.load(tmp_path / "optimizer.pt", weights_only=True)["param_groups"]
+    assert (matrices["lr"], matrices["ns_steps"], others["betas"]) == (np.cos(1.0), 4, (0.5, 0.9))

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import cache, reduce
 
 import torch
@@ -23,7 +24,9 @@ def polar(sources: Sequence[Tensor], targets: Sequence[Tensor], iteration: Itera
     alike = defaultdict(list)
     for source, target in zip(sources, targets, strict=True):
         alike[source.shape[1:], source.dtype].append((source, target))
-    with torch.autocast(sources[0].device.type, enabled=False):
+    kind = sources[0].device.type
+    has_autocast = torch.amp.is_autocast_available(kind)
+    with torch.autocast(kind, enabled=False) if has_autocast else nullcontext():
         for pairs in alike.values():
             inputs, outputs = zip(*pairs, strict=True)
             result = _polar(torch.cat(inputs) if len(inputs) > 1 else inputs[0], iteration)

@@ -49,7 +49,7 @@ def store_rounded(target: Tensor, value: Tensor, key: int | Tensor, first: int =
     lifted = value
     if target.dtype == torch.float16:
         # Subnormals share the spacing of the lowest normal binade, so they are rounded there.
-        lift = torch.where(value.abs() < _HALF_TINY, _HALF_TINY, 0.0).copysign_(value)
+        lift = (value.abs() < _HALF_TINY).to(value.dtype).mul_(_HALF_TINY).copysign_(value)
         lifted = value + lift
     rounded = noise.add_(lifted.view(torch.int32)).bitwise_and_(-1 << dropped).view(torch.float32)
     if target.dtype == torch.float16:
