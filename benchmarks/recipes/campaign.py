@@ -119,7 +119,11 @@ def _client(rank: int, runs: Sequence[Run], machine: Machine, rendezvous: Path) 
     data = load_data(settings, machine.source)
     for run in runs:
         resume(run, data, device, machine.save_every)
+    dist.barrier()
     dist.destroy_process_group()
+    # All is saved. Python's own shutdown can abort while gloo's threads still free tensors.
+    sys.stdout.flush()
+    os._exit(0)
 
 
 def _exit_with_parent() -> None:
