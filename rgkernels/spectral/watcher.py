@@ -19,13 +19,13 @@ MIN_EIGENVALUES = 8  # WeightWatcher passes over a smaller layer
 
 def watch(matrix: Tensor, randomize: bool) -> dict[str, Any]:
     """WeightWatcher's row for a float32 CPU matrix. If it raised, `status` has the error."""
-    # It would pool a convolution's eigenvalues and skip other layers, so each is shown as a Linear.
-    layer = nn.Linear(1, 1, bias=False, device="meta")
-    layer.out_features, layer.in_features = matrix.shape
-    layer.weight = nn.Parameter(matrix, requires_grad=False)
     with _contained():
         from weightwatcher import RMT_Util, weightwatcher
 
+        # It would pool a convolution's eigenvalues and skip other layers, so each is a Linear here.
+        layer = nn.Linear(1, 1, bias=False, device="meta")
+        layer.out_features, layer.in_features = matrix.shape
+        layer.weight = nn.Parameter(matrix, requires_grad=False)
         # Where it sees a GPU it reads weights as float16, and its "fast" SVD runs there.
         with (
             patch.object(weightwatcher, "torch_T_to_np", Tensor.numpy, create=True),
