@@ -1,5 +1,6 @@
 """What a step works on and with: the vocabulary that the ops and the back ends share."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
@@ -80,3 +81,8 @@ def present(tensor: Tensor | None) -> Tensor:
     if tensor is None:
         raise ValueError("the slot lacks a tensor that this method needs")
     return tensor
+
+
+def direction_stacks(slots: Sequence[Slot]) -> list[Tensor]:
+    """Views of the slots' directions, a stack for each part of each."""
+    return [part for slot in slots for part in slot.layout.parts(present(slot.direction))]

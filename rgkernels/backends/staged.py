@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from rgkernels.backends import Backend
-from rgkernels.operands import COMPUTE_DTYPE, Settings, Slot, present
+from rgkernels.operands import COMPUTE_DTYPE, Settings, Slot, direction_stacks
 
 # Entries that a bucket holds. A CPU wants it in cache; a GPU wants few, full launches.
 CPU_BUCKET = 1 << 20
@@ -41,6 +41,6 @@ def step_in_stages(backend: Backend, slots: Sequence[Slot], settings: Settings) 
 def _step_bucket(backend: Backend, slots: list[Slot], settings: Settings) -> None:
     backend.prepare(slots, settings)
     if settings.method.polar:
-        stacks = [part for slot in slots for part in slot.layout.parts(present(slot.direction))]
+        stacks = direction_stacks(slots)
         backend.polar(stacks, stacks, settings.iteration)
     backend.apply(slots, settings)

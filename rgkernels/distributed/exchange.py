@@ -19,7 +19,6 @@ from rgkernels.distributed.schedule import (
     add_directions,
     bucket_limit,
     compute_dtype,
-    count_step,
     entries,
     grouped,
     in_buckets,
@@ -29,7 +28,7 @@ from rgkernels.distributed.schedule import (
 )
 from rgkernels.layout import flat_layout
 from rgkernels.operands import Method, Settings, Slot, Stage, present
-from rgkernels.ops.step import dense_slots
+from rgkernels.ops.step import count_step, dense_slots
 
 _COMPRESSING = (Stage.SIGN, Stage.EF21)
 

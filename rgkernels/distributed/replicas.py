@@ -14,7 +14,6 @@ from rgkernels.distributed.schedule import (
     assign,
     bucket_limit,
     compute_dtype,
-    count_step,
     entries,
     grouped,
     in_buckets,
@@ -24,7 +23,7 @@ from rgkernels.distributed.schedule import (
     substacks,
 )
 from rgkernels.operands import Method, Settings, Slot, Stage
-from rgkernels.ops.step import step
+from rgkernels.ops.step import count_step, step
 
 
 def replicated_step(work: dict[Settings, list[Slot]], link: Link) -> None:

@@ -15,7 +15,7 @@ from rgkernels.backends.staged import CPU_BUCKET
 from rgkernels.dispatch import backend_on
 from rgkernels.iteration import Iteration
 from rgkernels.layout import Layout
-from rgkernels.operands import COMPUTE_DTYPE, FULL_SIZE, Slot, present
+from rgkernels.operands import COMPUTE_DTYPE, FULL_SIZE, Slot, direction_stacks
 from rgkernels.ops.step import dense_slots
 
 T = TypeVar("T")
@@ -155,10 +155,5 @@ class Scratch:
 
 
 def polar_directions(slots: Sequence[Slot], iteration: Iteration) -> None:
-    stacks = [part for slot in slots for part in slot.layout.parts(present(slot.direction))]
+    stacks = direction_stacks(slots)
     backend_on(slots[0].param.device).polar(stacks, stacks, iteration)
-
-
-def count_step(slots: Sequence[Slot]) -> None:
-    if counters := [slot.step for slot in slots if slot.step is not None]:
-        torch._foreach_add_(counters, 1)

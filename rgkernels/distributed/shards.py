@@ -25,14 +25,13 @@ from rgkernels.distributed.cuts import (
 from rgkernels.distributed.schedule import (
     Job,
     assign,
-    count_step,
     grouped,
     polar_cost,
     substacks,
 )
 from rgkernels.layout import flat_layout
 from rgkernels.operands import FULL_SIZE, Method, Settings, Slot, present
-from rgkernels.ops.step import dense_slots, step
+from rgkernels.ops.step import count_step, dense_slots, step
 
 
 class _Stack(NamedTuple):

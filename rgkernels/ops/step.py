@@ -21,8 +21,7 @@ def step(slots: Sequence[Slot], settings: Settings) -> None:
         by_device[slot.param.device].append(slot)
     backends = {device: backend_on(device) for device in by_device}
 
-    if counters := [slot.step for slot in slots if slot.step is not None]:
-        torch._foreach_add_(counters, 1)
+    count_step(slots)
     for device, local in by_device.items():
         ready, strided = [], []
         for slot in local:
@@ -37,6 +36,12 @@ def step(slots: Sequence[Slot], settings: Settings) -> None:
         for bucket in buckets(strided) if strided else ():
             with dense_slots(bucket) as copies:
                 backends[device].step(copies, settings)
+
+
+def count_step(slots: Sequence[Slot]) -> None:
+    """Advance the counts that key the rounding of 16-bit parameters."""
+    if counters := [slot.step for slot in slots if slot.step is not None]:
+        torch._foreach_add_(counters, 1)
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rgkernels.backends.fallback.rounding import store_rounded, stream_key
 from rgkernels.backends.fallback.signs import compress_, ef21_update, sign_
-from rgkernels.operands import COMPUTE_DTYPE, Settings, Slot, Stage, present
+from rgkernels.operands import COMPUTE_DTYPE, Settings, Slot, Stage, direction_stacks, present
 
 
 def prepare(slots: Sequence[Slot], settings: Settings) -> None:
@@ -49,7 +49,7 @@ def apply(slots: Sequence[Slot], settings: Settings) -> None:
     lr = settings.lr
     rate = 1.0 if isinstance(lr, Tensor) else -lr  # a float rides on the passes below
     directions = [present(slot.direction) for slot in slots]
-    parts = [part for slot in slots for part in slot.layout.parts(present(slot.direction))]
+    parts = direction_stacks(slots)
     decayed = _exact_models(slots) if settings.weight_decay and not settings.coupled else []
     if decayed and settings.cautious:
         decayed = [w * (d * w >= 0) for w, d in zip(decayed, directions, strict=True)]
