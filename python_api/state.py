@@ -9,7 +9,8 @@ from torch import Tensor
 
 from rgkernels.layout import Layout
 from rgkernels.operands import COMPUTE_DTYPE, Method, Slot, Stage
-from rgkernels.optim.tensors import Screen, check_memory
+from rgkernels.ops.checks import check_memory
+from rgkernels.optim.tensors import Screen
 
 State = dict[str, Any]
 
@@ -127,7 +128,7 @@ def checked_entry(state: State, key: str, shape: tuple[int, ...]) -> Tensor:
     elif entry.shape != shape:
         fault = f"has shape {tuple(entry.shape)}, not {tuple(shape)}"
     else:
-        check_memory(entry, key)
+        check_memory(entry, f"its {key}", written=True)
         return entry
     raise ValueError(
         f"its {key} {fault}. Load a checkpoint of this model with these groups, "

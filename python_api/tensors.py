@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from rgkernels.operands import COMPUTE_DTYPE
-from rgkernels.ops.checks import has_own_storage
+from rgkernels.ops.checks import check_memory, has_own_storage
 
 _PLAIN_TYPES = {Tensor, torch.nn.Parameter}
 
@@ -75,8 +75,8 @@ def check_gradient(param: Tensor, grad: Tensor) -> None:
             f"its gradient is {tuple(grad.shape)} on {grad.device} while it is on {param.device}; "
             "call zero_grad() after replacing a parameter's data"
         )
-    check_memory(param, "data")
-    check_memory(grad, "gradient", written=False)
+    check_memory(param, "its data", written=True)
+    check_memory(grad, "its gradient")
 
 
 def check_matrix(param: Tensor, grad: Tensor) -> None:
@@ -92,21 +92,6 @@ def check_matrix(param: Tensor, grad: Tensor) -> None:
                 "or put it in a group with use_muon=False"
             )
     check_gradient(param, grad)
-
-
-def check_memory(tensor: Tensor, name: str, written: bool = True) -> None:
-    """Raise unless the storage holds each entry, in a place of its own if it is to be `written`."""
-    if not has_own_storage(tensor) or not tensor.numel():
-        return
-    last = tensor.storage_offset()
-    for size, stride in zip(tensor.shape, tensor.stride(), strict=True):
-        if written and size > 1 and not stride:
-            raise RuntimeError(f"its {name} is an expanded view: replace it with a clone()")
-        last += (size - 1) * stride
-    if tensor.untyped_storage().nbytes() < (last + 1) * tensor.itemsize:
-        raise RuntimeError(
-            f"the storage of its {name} was freed or shrunk: restore it before step()"
-        )
 
 
 def find_shared(tensors: Sequence[Tensor]) -> int | None:

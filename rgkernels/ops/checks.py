@@ -13,21 +13,37 @@ from rgkernels.operands import COMPUTE_DTYPE
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def check_dense_float(tensor: Tensor, name: str) -> None:
+def check_dense_float(tensor: Tensor, name: str, written: bool = False) -> None:
+    check_dense(tensor, name, written)
+    if tensor.dtype not in COMPUTE_DTYPE:
+        raise TypeError(
+            f"{name} is {tensor.dtype}: convert it to float32, float64, bfloat16 or float16"
+        )
+
+
+def check_dense(tensor: Tensor, name: str, written: bool = False) -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
     if tensor.is_nested:
         raise TypeError(f"{name} is a nested tensor: pass its .unbind()")
     if tensor.layout != torch.strided:
         raise TypeError(f"{name} is sparse: convert it with .to_dense()")
-    if tensor.dtype not in COMPUTE_DTYPE:
-        raise TypeError(
-            f"{name} is {tensor.dtype}: convert it to float32, float64, bfloat16 or float16"
-        )
     if not has_own_storage(tensor):
         raise TypeError(f"{name} is a {type(tensor).__name__}: pass a plain tensor")
-    if tensor.numel() and not tensor.untyped_storage().nbytes():
-        raise ValueError(f"the storage of {name} was freed: restore it first")
+    check_memory(tensor, name, written)
+
+
+def check_memory(tensor: Tensor, name: str, written: bool = False) -> None:
+    """Raise unless the storage holds each entry, in a place of its own if it is to be `written`."""
+    if not has_own_storage(tensor) or not tensor.numel():
+        return
+    last = tensor.storage_offset()
+    for size, stride in zip(tensor.shape, tensor.stride(), strict=True):
+        if written and size > 1 and not stride:
+            raise RuntimeError(f"{name} is an expanded view: replace it with a clone()")
+        last += (size - 1) * stride
+    if tensor.untyped_storage().nbytes() < (last + 1) * tensor.itemsize:
+        raise RuntimeError(f"the storage of {name} was freed or shrunk: restore it first")
 
 
 def has_own_storage(tensor: Tensor) -> bool:

@@ -8,7 +8,7 @@ from torch import Tensor
 from rgkernels.backends.fallback.rounding import stream_key
 from rgkernels.dispatch import backend_on
 from rgkernels.operands import COMPUTE_DTYPE
-from rgkernels.ops.checks import check_dense_float, dense, public_op
+from rgkernels.ops.checks import check_dense, check_dense_float, dense, public_op
 
 
 class PackedSigns(NamedTuple):
@@ -42,6 +42,7 @@ def unpack_signs(packed: PackedSigns, *, scaled: bool = False) -> Tensor:
     A tensor that was all zeros comes back as zeros, and one that was not finite as NaN.
     """
     bits, scale, shape = packed
+    check_dense(bits, "bits")
     check_dense_float(scale, "scale")
     out = torch.empty(shape, dtype=COMPUTE_DTYPE[scale.dtype], device=bits.device)
     size = (out.numel() + 7) // 8
@@ -53,7 +54,7 @@ def unpack_signs(packed: PackedSigns, *, scaled: bool = False) -> Tensor:
     scale = scale.reshape(()).to(out)
     scale = (scale if scaled else scale.sign()) + scale * 0
     if size:
-        backend_on(bits.device).unpack_signs([bits.contiguous()], [scale], [out.view(-1)])
+        backend_on(bits.device).unpack_signs([dense(bits)], [scale], [out.view(-1)])
     return out
 
 
@@ -67,7 +68,7 @@ def ef21_update(estimator: Tensor, target: Tensor) -> Tensor:
         estimator: E, in float32 or float64. It is returned.
         target: Y, of the same shape and on the same device.
     """
-    check_dense_float(estimator, "estimator")
+    check_dense_float(estimator, "estimator", written=True)
     check_dense_float(target, "target")
     if estimator.dtype != COMPUTE_DTYPE[estimator.dtype]:
         raise TypeError(f"estimator is {estimator.dtype}, which loses small steps: use float32")
