@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import StateDict
 
+from rgkernels.buckets import grouped
 from rgkernels.distributed.cuts import check_cuts, is_dtensor, links_of, local, sharding
 from rgkernels.distributed.exchange import averaging_jobs, exchange_jobs
 from rgkernels.distributed.link import Link, Traffic
 from rgkernels.distributed.replicas import equalize, replicated_step
 from rgkernels.distributed.roll import agree_on, call_roll
-from rgkernels.distributed.schedule import assign, grouped, overlap
+from rgkernels.distributed.schedule import assign, overlap
 from rgkernels.distributed.shards import sharded_step
 from rgkernels.layout import Layout
 from rgkernels.operands import Slot

@@ -1,12 +1,14 @@
 """What a trace-log correction works on and with: the vocabulary of its op and its back ends."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 from torch import Tensor
+
+from rgkernels.buckets import in_buckets
 
 MODES = ("tangent", "one_sided", "tracking")  # in the order of `Mode` in csrc/common/trace_log.h
 NORMALIZATIONS = ("raw", "weightwatcher")
@@ -95,15 +97,6 @@ def check_rank(rank: int, shape: Sequence[int], name: str) -> int:
     return int(rank)
 
 
-def buckets(layers: Sequence[Layer], entries: int = 1 << 24) -> Iterator[list[Layer]]:
-    """Runs of `layers` that hold at most `entries`. A larger layer goes alone."""
-    bucket: list[Layer] = []
-    size = 0
-    for layer in layers:
-        if bucket and size + layer.before.numel() > entries:
-            yield bucket
-            bucket, size = [], 0
-        bucket.append(layer)
-        size += layer.before.numel()
-    if bucket:
-        yield bucket
+def buckets(layers: Sequence[Layer]) -> list[list[Layer]]:
+    """Runs of `layers` whose normals or copies fit in a bounded workspace."""
+    return in_buckets(layers, lambda layer: layer.before.numel(), 1 << 24)

@@ -1,11 +1,12 @@
 """A step as three separate stages, for back ends and settings that do not fuse them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 
 from rgkernels.backends import Backend
+from rgkernels.buckets import in_buckets
 from rgkernels.operands import COMPUTE_DTYPE, Settings, Slot, direction_stacks
 
 # Entries that a bucket holds. A CPU wants it in cache; a GPU wants few, full launches.
@@ -13,18 +14,11 @@ CPU_BUCKET = 1 << 20
 DEVICE_BUCKET = 1 << 27
 
 
-def buckets(slots: Sequence[Slot]) -> Iterator[list[Slot]]:
+def buckets(slots: Sequence[Slot]) -> list[list[Slot]]:
     """Runs of `slots` of bounded size, equal shapes side by side. A larger slot goes alone."""
     limit = CPU_BUCKET if slots[0].param.is_cpu else DEVICE_BUCKET
-    bucket: list[Slot] = []
-    size = 0
-    for slot in sorted(slots, key=lambda slot: (slot.layout.rows, slot.layout.cols)):
-        if bucket and size + slot.param.numel() > limit:
-            yield bucket
-            bucket, size = [], 0
-        bucket.append(slot)
-        size += slot.param.numel()
-    yield bucket
+    by_shape = sorted(slots, key=lambda slot: (slot.layout.rows, slot.layout.cols))
+    return in_buckets(by_shape, lambda slot: slot.param.numel(), limit)
 
 
 def with_direction(slot: Slot) -> Slot:

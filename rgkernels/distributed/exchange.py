@@ -10,6 +10,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from rgkernels.buckets import grouped
 from rgkernels.dispatch import backend_on
 from rgkernels.distributed.frames import Ballots, Frame, Member, Partition
 from rgkernels.distributed.link import Link
@@ -20,9 +21,8 @@ from rgkernels.distributed.schedule import (
     bucket_limit,
     compute_dtype,
     entries,
-    grouped,
-    in_buckets,
     in_rounds,
+    largest_first,
     overlap,
     polar_directions,
 )
@@ -43,7 +43,7 @@ def exchange_jobs(members: Sequence[Member], settings: Settings, link: Link) -> 
             owners = [member.owner for member in alike]
             yield from map(exchange.in_bits, in_rounds(alike, owners, link.size, _size, limit))
         else:
-            yield from map(exchange.in_full, in_buckets(alike, _size, limit))
+            yield from map(exchange.in_full, largest_first(alike, _size, limit))
 
 
 def averaging_jobs(
@@ -65,7 +65,7 @@ def averaging_jobs(
 
     limit = bucket_limit(link.device)
     for alike in grouped(range(len(tensors)), lambda number: tensors[number].dtype):
-        yield from map(job, in_buckets(alike, lambda number: tensors[number].numel(), limit))
+        yield from map(job, largest_first(alike, lambda number: tensors[number].numel(), limit))
 
 
 class _Exchange:

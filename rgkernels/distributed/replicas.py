@@ -6,6 +6,7 @@ from itertools import chain
 
 from torch import Tensor
 
+from rgkernels.buckets import grouped
 from rgkernels.dispatch import backend_on
 from rgkernels.distributed.link import Link
 from rgkernels.distributed.schedule import (
@@ -15,9 +16,8 @@ from rgkernels.distributed.schedule import (
     bucket_limit,
     compute_dtype,
     entries,
-    grouped,
-    in_buckets,
     in_rounds,
+    largest_first,
     overlap,
     polar_cost,
     substacks,
@@ -74,5 +74,5 @@ def _share(bucket: list[Slot], owner: int, settings: Settings, link: Link, scrat
 
 def equalize(tensors: Sequence[Tensor], link: Link) -> None:
     """Overwrite `tensors` with the first rank's."""
-    for bucket in in_buckets(tensors, Tensor.numel, bucket_limit(link.device)):
+    for bucket in largest_first(tensors, Tensor.numel, bucket_limit(link.device)):
         link.broadcast(bucket, 0)()

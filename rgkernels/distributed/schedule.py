@@ -1,7 +1,6 @@
 """Who does which work, in which buckets, and how their transfers overlap their arithmetic."""
 
 import heapq
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor
 
 from rgkernels.backends.staged import CPU_BUCKET
+from rgkernels.buckets import in_buckets
 from rgkernels.dispatch import backend_on
 from rgkernels.iteration import Iteration
 from rgkernels.layout import Layout
@@ -66,17 +66,9 @@ def bucket_limit(device: torch.device) -> int:
     return CPU_BUCKET if device.type == "cpu" else DEVICE_BUCKET
 
 
-def in_buckets(items: Iterable[T], size: Callable[[T], int], limit: int) -> list[list[T]]:
-    """Runs of at most `limit` entries, the largest items first. A larger item goes alone."""
-    buckets: list[list[T]] = []
-    filled = 0
-    for item in sorted(items, key=size, reverse=True):
-        if not buckets or filled + size(item) > limit:
-            buckets.append([])
-            filled = 0
-        buckets[-1].append(item)
-        filled += size(item)
-    return buckets
+def largest_first(items: Iterable[T], size: Callable[[T], int], limit: int) -> list[list[T]]:
+    """Buckets in an order that leaves the shortest transfers, which nothing hides, for the end."""
+    return in_buckets(sorted(items, key=size, reverse=True), size, limit)
 
 
 def in_rounds(
@@ -86,15 +78,7 @@ def in_rounds(
     owned: list[list[T]] = [[] for _ in range(ranks)]
     for item, owner in zip(items, owners, strict=True):
         owned[owner].append(item)
-    return zip_longest(*(in_buckets(own, size, limit) for own in owned), fillvalue=[])
-
-
-def grouped(items: Iterable[T], key: Callable[[T], object]) -> list[list[T]]:
-    """The items that share a key, in order of first appearance."""
-    groups = defaultdict(list)
-    for item in items:
-        groups[key(item)].append(item)
-    return list(groups.values())
+    return zip_longest(*(largest_first(own, size, limit) for own in owned), fillvalue=[])
 
 
 def entries(slot: Slot) -> int:

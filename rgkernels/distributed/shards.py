@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from rgkernels.backends.staged import with_direction
+from rgkernels.buckets import grouped
 from rgkernels.dispatch import backend_on
 from rgkernels.distributed.cuts import (
     Cut,
@@ -25,7 +26,6 @@ from rgkernels.distributed.cuts import (
 from rgkernels.distributed.schedule import (
     Job,
     assign,
-    grouped,
     polar_cost,
     substacks,
 )

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from rgkernels.buckets import grouped
 from rgkernels.distributed.cuts import (
     Cut,
     Parcel,
@@ -19,7 +20,7 @@ from rgkernels.distributed.cuts import (
     visit_all,
 )
 from rgkernels.distributed.link import Link
-from rgkernels.distributed.schedule import assign, grouped
+from rgkernels.distributed.schedule import assign
 
 T = TypeVar("T")
 Function = Callable[[Sequence[int], Sequence[tuple[Tensor, ...]]], Sequence[T]]
