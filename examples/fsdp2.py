@@ -3,7 +3,8 @@
 torchrun --nproc-per-node 2 examples/fsdp2.py
 """
 
-from task import join, leave, network, train
+import torch.distributed as dist
+from task import join, network, train
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 
@@ -17,4 +18,4 @@ for layer in model:
 fully_shard(model)
 optimizer = Muon(param_groups(model, adamw_lr=3e-3), lr=0.02)  # after sharding
 train(model, optimizer, device)
-leave()
+dist.destroy_process_group()

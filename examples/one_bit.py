@@ -4,7 +4,7 @@ torchrun --nproc-per-node 2 examples/one_bit.py
 """
 
 import torch.distributed as dist
-from task import STEPS, join, leave, network, train
+from task import STEPS, join, network, train
 
 from rgkernels.optim import EF21MuonSign, param_groups
 
@@ -17,4 +17,4 @@ train(model, optimizer, device)
 optimizer.restore_exact()  # on every rank, before the model is saved
 if dist.get_rank() == 0:
     print(f"sent {optimizer.traffic.sent / STEPS:,.0f} bytes a step")
-leave()
+dist.destroy_process_group()

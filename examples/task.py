@@ -1,7 +1,6 @@
 """What the three examples share: a small network learns to label points as a random one does."""
 
 import os
-import sys
 from collections.abc import Iterator
 
 import torch
@@ -20,14 +19,6 @@ def join() -> torch.device:
     torch.cuda.set_device(device)
     dist.init_process_group("nccl", device_id=device)
     return device
-
-
-def leave() -> None:
-    """End this rank. Python's own shutdown can abort while gloo's threads still free tensors."""
-    dist.barrier()
-    dist.destroy_process_group()
-    sys.stdout.flush()
-    os._exit(0)
 
 
 def network(seed: int = 0) -> nn.Sequential:

@@ -1,6 +1,9 @@
 """Transfers within a process group, on collectives that both gloo and NCCL have."""
 
+import atexit
+import time
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -32,6 +35,7 @@ class Link:
         self.rank: int = group.rank()
         self.size: int = group.size()
         self.traffic = Traffic()
+        _pause_at_exit()
 
     def swap(
         self, outgoing: Sequence[Sequence[Tensor]], incoming: Sequence[Sequence[Tensor]]
@@ -101,6 +105,17 @@ class Link:
                 views.append(message[at : at + tensor.nbytes].view(tensor.dtype).view(tensor.shape))
                 at += _padded_bytes(tensor)
         return message, sizes, views
+
+
+@cache
+def _pause_at_exit() -> None:
+    """Let gloo's threads free the last transfer's tensors before Python shuts down.
+
+    They do so after `wait()` has returned, and need the GIL for it. One that is still waiting for
+    the GIL at the shutdown aborts the process, and nothing joins them while the group is referred
+    to, as it is by torch's own modules even after `destroy_process_group()`.
+    """
+    atexit.register(time.sleep, 0.1)
 
 
 def _padded_bytes(tensor: Tensor) -> int:
