@@ -56,7 +56,7 @@ def check_same_run(stored: Stored, wanted: Stored, folder: Path) -> None:
         changes = "\n  ".join(differences(stored["config"], wanted["config"]))
         raise RecipeError(
             f"{folder} holds a run with other settings, which cannot be resumed:\n  {changes}\n"
-            "Repeat its options, or set RGKERNELS_RESULTS to another folder."
+            "Repeat its options and its data, or set RGKERNELS_RESULTS to another folder."
         )
 
 

@@ -13,7 +13,7 @@ from benchmarks.recipes.campaign import run_all
 from benchmarks.recipes.catalog import RECIPES
 from benchmarks.recipes.cli import main
 from benchmarks.recipes.config import RecipeError
-from benchmarks.recipes.data import Source
+from benchmarks.recipes.data import Source, load_data
 from benchmarks.recipes.loop import Training
 from tests.recipes.small import ROOT, assert_same, small_runs, write_idx
 
@@ -148,6 +148,16 @@ def test_a_changed_setting_refuses_to_resume_and_says_what_differs(machine, tmp_
     with pytest.raises(RecipeError, match=r"data\.sha256"):
         run_all([run], replace(machine, source=Source(tmp_path)))
     assert (folder / kept).read_bytes() == before
+
+
+def test_a_run_that_began_with_another_tokenizer_is_refused(machine):
+    (run,) = small_runs("nanogpt", ["adamw"])
+    data = load_data(run.settings, machine.source).description
+    del data["tokenizer"]
+    (folder := storage.run_folder(run)).mkdir(parents=True)
+    storage.write_record(folder / "metrics.json", storage.identity(run, data))
+    with pytest.raises(RecipeError, match=r"data\.tokenizer: None -> trained without"):
+        run_all([run], machine)
 
 
 def test_a_finished_run_is_left_alone_even_without_its_checkpoints(machine, capsys):

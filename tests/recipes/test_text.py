@@ -52,6 +52,26 @@ def test_a_corpus_gives_exact_splits_that_share_no_document(
         load_data(replace(settings, train_tokens=9000), Source(tmp_path))
 
 
+@pytest.mark.parametrize("in_a_folder", [False, True])
+def test_a_trained_tokenizer_never_sees_a_held_out_document(tmp_path, in_a_folder):
+    def splits(texts):
+        for i, text in enumerate(texts):
+            (tmp_path / f"{i:02}.txt").write_text(text)
+        pd.DataFrame({"text": texts}).to_parquet(tmp_path / "climbmix" / "0.parquet")
+        return load_data(settings, Source(tmp_path, text_folder=folder)).splits
+
+    (tmp_path / "climbmix").mkdir()
+    folder, texts = tmp_path if in_a_folder else None, documents()
+    (run,) = small_runs("nanochat", dataset="climbmix", train_tokens=500, held_out_tokens=40)
+    settings = run.settings
+    before = splits(texts)
+    first = folder_documents(tmp_path)[0] if in_a_folder else texts[0]
+    texts[texts.index(first)] = " ".join("zq" * 50 for _ in first.split())
+    after = splits(texts)
+    assert after["val"].ids.tolist() != before["val"].ids.tolist()
+    assert after["train"].ids.tolist() == before["train"].ids.tolist()
+
+
 @pytest.mark.parametrize("recipe", ["nanogpt", "nanochat"])
 def test_a_missing_corpus_says_how_to_get_it(tmp_path, recipe):
     settings = RECIPES[recipe].settings({"tokenizer": None})

@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import chain, islice
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -14,24 +14,24 @@ from benchmarks.recipes.data.rows import BestFitSampler, Tokens, WindowSampler
 
 BOUNDARY = "<|endoftext|>"
 TOKENIZER_DOCUMENTS = 500_000
+HELD_OUT = ("val", "test")
+FOLDER_PARTS = 12  # a held-out split takes one of them at most
+
+Documents = dict[str, Iterator[array]]  # what each split is filled from, in this order
 
 
 def load_text(settings: Settings, source: Source) -> "Text":
     assert settings.train_tokens
     assert settings.held_out_tokens
     local = folder_documents(source.text_folder) if source.text_folder else None
-    tokenizer = _tokenizer(settings, local or corpus_documents(settings.dataset, source))
     texts = local or corpus_documents(settings.dataset, source)
-    documents = _encoded(texts, tokenizer, boundary_first=settings.rows == "best_fit")
-    held_out = settings.held_out_tokens
-    if local:  # a folder may hold less than the recipe asks for
-        whole = list(documents)
-        documents, held_out = iter(whole), min(held_out, sum(map(len, whole)) // 12)
+    tokenize = _with_published_tokenizer if settings.tokenizer else _with_trained_tokenizer
+    documents, held_out = tokenize(settings, texts, settings.held_out_tokens)
 
-    sizes = {"val": held_out, "test": held_out, "train": settings.train_tokens}
     splits = {}
-    for split, size in sizes.items():
-        splits[split] = tokens = fill_split(documents, size)
+    for split, stream in documents.items():
+        size = settings.train_tokens if split == "train" else held_out
+        splits[split] = tokens = fill_split(stream, size)
         needed = (settings.context or 0) + 1 if local else size
         if len(tokens.ids) < needed:
             raise RecipeError(
@@ -41,15 +41,54 @@ def load_text(settings: Settings, source: Source) -> "Text":
     return Text(settings, splits)
 
 
-def _tokenizer(settings: Settings, texts: Iterable[str]) -> Tokenizer:
-    if settings.tokenizer:
-        try:
-            return Tokenizer.from_pretrained(settings.tokenizer)
-        except Exception as error:  # the Hub's client and its transports share no base class
-            raise RecipeError(
-                f"The tokenizer {settings.tokenizer} could not be downloaded ({error}). "
-                "--vocabulary N trains one on the data instead."
-            ) from error
+def _with_published_tokenizer(
+    settings: Settings, texts: Iterable[str], held_out: int
+) -> tuple[Documents, int]:
+    """One stream that fills the splits in turn, and the most tokens of a held-out one."""
+    assert settings.tokenizer
+    try:
+        tokenizer = Tokenizer.from_pretrained(settings.tokenizer)
+    except Exception as error:  # the Hub's client and its transports share no base class
+        raise RecipeError(
+            f"The tokenizer {settings.tokenizer} could not be downloaded ({error}). "
+            "--vocabulary N trains one on the data instead."
+        ) from error
+    stream = _encoded(texts, tokenizer, settings)
+    if isinstance(texts, list):  # a folder, which may hold less than the recipe asks for
+        whole = list(stream)
+        stream, held_out = iter(whole), min(held_out, sum(map(len, whole)) // FOLDER_PARTS)
+    return dict.fromkeys((*HELD_OUT, "train"), stream), held_out
+
+
+def _with_trained_tokenizer(
+    settings: Settings, texts: Iterable[str], held_out: int
+) -> tuple[Documents, int]:
+    """The same, but the held-out documents are set aside before there are tokens to count."""
+    least = held_out
+    if isinstance(texts, list):
+        least = min(least, sum(map(_least_tokens, texts)) // FOLDER_PARTS)
+    rest = iter(texts)
+    pools: dict[str, Iterable[str]] = {split: list(_enough(rest, least)) for split in HELD_OUT}
+    seen = list(islice(rest, TOKENIZER_DOCUMENTS))
+    pools["train"] = chain(seen, rest)
+    tokenizer = _trained_tokenizer(settings, seen)
+    return {split: _encoded(pool, tokenizer, settings) for split, pool in pools.items()}, held_out
+
+
+def _least_tokens(text: str) -> int:
+    """No token spans two words, and the boundary is one more."""
+    return len(text.encode().split()) + 1
+
+
+def _enough(texts: Iterator[str], tokens: int) -> Iterator[str]:
+    """The next texts, until any vocabulary would make that many `tokens` of them."""
+    for text in texts:
+        yield text
+        if (tokens := tokens - _least_tokens(text)) <= 0:
+            return
+
+
+def _trained_tokenizer(settings: Settings, texts: list[str]) -> Tokenizer:
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     assert settings.vocabulary
     if not len(alphabet) < settings.vocabulary <= 2**16:
@@ -63,17 +102,17 @@ def _tokenizer(settings: Settings, texts: Iterable[str]) -> Tokenizer:
         initial_alphabet=alphabet,
         show_progress=False,
     )
-    tokenizer.train_from_iterator(list(islice(texts, TOKENIZER_DOCUMENTS)), trainer)
+    tokenizer.train_from_iterator(texts, trainer)
     return tokenizer
 
 
-def _encoded(texts: Iterable[str], tokenizer: Tokenizer, boundary_first: bool) -> Iterator[array]:
+def _encoded(texts: Iterable[str], tokenizer: Tokenizer, settings: Settings) -> Iterator[array]:
     boundary, texts = tokenizer.token_to_id(BOUNDARY), iter(texts)
     tokenizer.encode_special_tokens = True  # a text that quotes the boundary does not end there
     while chunk := list(islice(texts, 256)):
         for encoding in tokenizer.encode_batch_fast(chunk, add_special_tokens=False):
             ids = encoding.ids
-            yield array("H", [boundary, *ids] if boundary_first else [*ids, boundary])
+            yield array("H", [boundary, *ids] if settings.rows == "best_fit" else [*ids, boundary])
 
 
 def fill_split(documents: Iterator[array], size: int) -> Tokens:
@@ -100,6 +139,10 @@ class Text:
             **{split: len(tokens.ids) for split, tokens in splits.items()},
             "sha256": digest(tokens.ids for tokens in splits.values()),
         }
+        if (
+            not settings.tokenizer
+        ):  # so that a run which began with any other is told why it differs
+            self.description["tokenizer"] = "trained without the held-out documents"
         self.probes = {
             split: self.rows(tokens, self.context, SPLIT_SEED).draw(settings.eval_size)
             for split, tokens in splits.items()
