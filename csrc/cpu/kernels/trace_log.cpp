@@ -2,137 +2,14 @@
 //
 // With X the tall form of W and (lambda_i, v_i) the retained eigenpairs of X^T X, the normal is
 // X V diag(gain) V^T - radial X.
-#include <cfloat>
-#include <cmath>
-
 #include "cpu/kernels.h"
-#include "cpu/kernels/trace_log_eigen.h"
 #include "cpu/kernels/trace_log_product.h"
+#include "cpu/kernels/trace_log_spectrum.h"
 
 namespace rg::RG_ISA {
 namespace {
 
 using namespace rg::trace_log;
-
-// Within this range of the mean eigenvalue, no float32 square or inverse below goes out of range.
-constexpr double kLeastMean = 1e-12, kMostMean = 1e12;
-// X v_i loses a digit for each two by which lambda_i is below the mean.
-constexpr double kLeastOverMean = 1e-6;
-// The least share of |G|^2 that may be left once the radial term has cancelled the rest.
-constexpr double kLeastUncancelled = 1e-3;
-// The largest estimated error of a float32 normal that is accepted; 1e-3 is promised.
-constexpr double kFloatError = 1e-4;
-// A relative gap narrower than this is no gap: float32 weights do not determine such a subspace.
-constexpr double kNarrowestGap = 1e-4;
-// The eigenvectors on each side of the rank whose errors are measured.
-constexpr int64_t kMeasured = 16;
-
-enum class Verdict { kAccurate, kNeedsFloat64, kDeclined };
-
-// A layer's tall form.
-struct Shape {
-  int64_t height, width, rank;
-  Lines rows, columns;
-
-  explicit Shape(const Layer& layer)
-      : height(std::max(layer.rows, layer.cols)),
-        width(std::min(layer.rows, layer.cols)),
-        rank(layer.rank),
-        rows{layer.before, height, layer.cols, layer.rows >= layer.cols},
-        columns{layer.before, width, layer.cols, !rows.are_rows} {}
-};
-
-// What the normal needs of the spectrum. C is the layer's compute type.
-template <class C>
-struct Basis {
-  View<C> vectors;  // as rows
-  double* gains;
-  double radial = 0;
-
-  Basis(const Shape& shape, Arena& arena)
-      : vectors{arena.take<C>(shape.rank * shape.width), shape.rank, shape.width, shape.width},
-        gains(arena.take<double>(shape.rank)) {}
-};
-
-// The relative error of the normal, to first order. A perturbation e between two eigenvectors mixes
-// them by e over their gap, which matters across the rank, and moves an eigenvalue by e.
-//
-// The Gram matrix and the reflections are off by about eps times the RMS eigenvalue. LAPACK drops
-// terms of up to 4 eps times the largest, but seldom where they matter, so its share is measured.
-template <class T>
-double float_error(Eigenproblem<T>& problem, int64_t size, int64_t rank) {
-  const T* values = problem.values();
-  const int64_t first = size - rank;
-  const double least = values[first];
-  double squares = 0, weight = 0;  // the last retained vector has 1 / weight of |G|^2
-  for (int64_t i = 0; i < size; ++i) squares += double(values[i]) * values[i];
-  for (int64_t i = first; i < size; ++i) weight += least / values[i];
-  const auto gap = [&](int64_t i, int64_t j) {
-    return std::max<double>(values[i] - (j < 0 ? 0 : values[j]), kNarrowestGap * least);
-  };
-  const double rounding = FLT_EPSILON * std::sqrt(squares / size) *
-                          (1 / (gap(first, first - 1) * std::sqrt(weight)) + 1 / least);
-
-  const int64_t above = std::min(rank, kMeasured), below = std::min(first, kMeasured);
-  double measured_sq = 0;
-  for (int64_t i = first; i < first + above; ++i) {
-    T overlaps[kMeasured];
-    measured_sq +=
-        std::pow(problem.residual(i, first - below, below, overlaps) / values[i], 2) / above;
-    for (int64_t j = 0; j < below; ++j) {
-      measured_sq += 2 * std::pow(overlaps[j] / gap(i, first - below + j), 2) / weight;
-    }
-  }
-  return std::sqrt(rounding * rounding + measured_sq);
-}
-
-// Finds the basis and the record's geometry with an eigenproblem in T.
-template <class T>
-struct SpectrumStage {
-  Eigenproblem<T> problem;
-  T* panels;
-
-  SpectrumStage(const Shape& shape, Arena& arena)
-      : problem(shape.width, arena), panels(arena.take<T>(product_scratch(shape.width, 0))) {}
-
-  template <class C>
-  Verdict run(Team& team, const Shape& shape, const Rule& rule, const Lapack& lapack,
-              Basis<C>& basis, Record& record) {
-    const int64_t size = shape.width, rank = shape.rank;
-    lower_gram(team, problem.matrix(), shape.columns, shape.height, panels);
-    double energy = 0;
-    for (int64_t i = 0; i < size; ++i) energy += *problem.matrix().at(i, i);
-    const double mean = energy / size;
-    if (!(mean > kLeastMean && mean < kMostMean) || !problem.solve(team, lapack)) {
-      return Verdict::kDeclined;
-    }
-    const T* retained = problem.values() + size - rank;
-    if (!(retained[0] > kLeastOverMean * mean)) return Verdict::kDeclined;
-
-    record.smallest = std::sqrt(double(retained[0]));
-    record.largest = std::sqrt(double(retained[rank - 1]));
-    basis.radial = rule.normalized ? 2 / energy : 0;
-    double logs = 0, raw_sq = 0, overlap = 0;  // of the normal without its radial term
-    for (int64_t i = 0; i < rank; ++i) {
-      const double value = retained[i], floored = std::max(value, rule.ridge * retained[rank - 1]);
-      const double gain = basis.gains[i] = 2 / (rank * std::sqrt(value * floored));
-      logs += std::log(floored);
-      raw_sq += gain * gain * value;
-      overlap += gain * value;
-    }
-    record.coordinate = logs / rank - std::log(rule.normalized ? mean : shape.height);
-    const double uncancelled = 1 + basis.radial * (basis.radial * energy - 2 * overlap) / raw_sq;
-    if (!(uncancelled > kLeastUncancelled)) return Verdict::kDeclined;
-    if (std::is_same_v<T, float> &&
-        float_error(problem, size, rank) > kFloatError * std::sqrt(uncancelled)) {
-      return Verdict::kNeedsFloat64;
-    }
-
-    const View<T> vectors = problem.leading_vectors(team, rank);
-    for (int64_t i = 0; i < rank; ++i) std::copy_n(vectors.at(i, 0), size, basis.vectors.at(i, 0));
-    return Verdict::kAccurate;
-  }
-};
 
 // Writes the normal, to scratch if the layer has no room for it.
 template <class C>
@@ -140,14 +17,14 @@ struct NormalStage {
   View<C> images, normal;  // X V, and G as W is stored
   C* panels;
 
-  NormalStage(const Layer& layer, const Shape& shape, Arena& arena)
+  NormalStage(const Layer& layer, const TallForm& shape, Arena& arena)
       : images{arena.take<C>(shape.height * shape.rank), shape.height, shape.rank, shape.rank},
         normal{static_cast<C*>(layer.normal.data), layer.rows, layer.cols, layer.cols},
         panels(arena.take<C>(product_scratch(shape.height, shape.width))) {
     if (!normal.data) normal.data = arena.take<C>(layer.rows * layer.cols);
   }
 
-  void run(Team& team, const Layer& layer, const Shape& shape, const Basis<C>& basis) const {
+  void run(Team& team, const Layer& layer, const TallForm& shape, const Basis<C>& basis) const {
     const Array vectors = array_of(basis.vectors.data);
     const Lines each_vector{vectors, shape.rank, shape.width, true};
     multiply_lines(team, images, shape.rows, each_vector, shape.width, panels);
@@ -204,7 +81,7 @@ void project(Team& team, const Layer& layer, const Rule& rule, C radial) {
 // The stages take turns in the scratch that follows the basis.
 template <class C>
 int64_t scratch_for(const Layer& layer) {
-  const Shape shape(layer);
+  const TallForm shape(layer);
   Arena first;
   Basis<C>(shape, first);
   Arena second = first;
@@ -215,7 +92,7 @@ int64_t scratch_for(const Layer& layer) {
 
 template <class C>
 bool run_layer(Team& team, Layer layer, const Rule& rule, const Lapack& lapack, Arena arena) {
-  const Shape shape(layer);
+  const TallForm shape(layer);
   Basis<C> basis(shape, arena);
   const auto attempt = [&](auto zero) {
     Arena rest = arena;
@@ -250,7 +127,7 @@ std::vector<int> trace_log_run(Kernels::Layers layers, const Rule& rule, const L
                                int threads) {
   std::vector<Job> jobs;
   for (const Layer& layer : layers) {
-    const Shape shape(layer);
+    const TallForm shape(layer);
     const double work = shape.width * (shape.height + 3.0 * shape.width) * (shape.width + 512) / 32;
     with_compute_type(layer.before.dtype, [&](auto zero) {
       jobs.push_back({scratch_for<decltype(zero)>(layer), work});
