@@ -12,7 +12,7 @@ NO_LAYERS = (
     "are left out)"
 )
 
-_EMBEDDING = re.compile(r"(emb[^.]*|wte|wpe|shared)(\.weight)?$", re.IGNORECASE)
+_EMBEDDING = re.compile(r"(emb(ed[^.]*|s?\d*(_[^.]*)?)|wte|wpe|shared)(\.weight)?$", re.IGNORECASE)
 _ATTENTION_WEIGHTS = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
 
 

@@ -57,6 +57,13 @@ def test_modules_and_names_give_the_same_layers():
     assert list(layer_weights(model)) == list(layer_weights(dict(model.named_parameters()))) == ZOO
 
 
+def test_a_name_that_merely_contains_emb_is_no_embeddings():
+    tables = ["embed_tokens", "word_embeddings", "tok_emb", "emb", "embs", "emb1", "emb_in", "wte"]
+    layers = ["ensemble", "member", "assembler", "membrane"]
+    named = {f"model.{name}.weight": torch.ones(8, 8) for name in tables + layers}
+    assert list(layer_weights(named)) == [f"model.{name}.weight" for name in layers]
+
+
 @needs_weightwatcher
 def test_every_kind_of_layer_is_analyzed_as_its_flattened_matrix():
     model = zoo()
