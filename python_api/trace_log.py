@@ -3,7 +3,7 @@
 import json
 import math
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
@@ -12,18 +12,13 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, StateDict
 
-from rgkernels.backends.fallback.rounding import stream_key
-from rgkernels.dispatch import backend_on
-from rgkernels.distributed.cuts import is_dtensor
-from rgkernels.distributed.wholes import map_wholes
-from rgkernels.operands import COMPUTE_DTYPE, present
-from rgkernels.ops.checks import has_own_storage
-from rgkernels.ops.trace_log import trace_log_correct
+from rgkernels.optim.trace_log_correction import correct_layers, layer_before, why_skipped
 from rgkernels.optim.trace_log_records import Entry, StepLog, Support
 from rgkernels.optim.trace_log_supports import Supports
+from rgkernels.optim.wrapper import Closure, OptimizerWrapper
 from rgkernels.spectral.analysis import table
 from rgkernels.spectral.layers import Model
-from rgkernels.trace_log import DEFAULT_RIDGE, Layer, Rule, check_rank
+from rgkernels.trace_log import DEFAULT_RIDGE, Rule
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -33,7 +28,6 @@ if TYPE_CHECKING:
 # torch.distributed.checkpoint drop other top-level keys, and cannot load keys that come and go.
 _CHECKPOINT_KEY = "trace_log_rg"
 _CHECKPOINT_VERSION = 1
-_ROUNDING_SEED = 0x7472_6163_656C_6F67  # the base's rounding must not share its random bits
 
 
 @dataclass
@@ -43,21 +37,15 @@ class _Clocks:
     watched_before: int | None = None  # the step that the last analysis came before
 
 
-def _forwarded(name: str) -> Any:
-    """An attribute that is the base's. Loading a checkpoint replaces the objects."""
-    return property(
-        lambda self: getattr(self.base, name), lambda self, value: setattr(self.base, name, value)
-    )
-
-
-class TraceLogRG(Optimizer):
+class TraceLogRG(OptimizerWrapper):
     """After the base's step dW, W gains -`correction_scale` k G, where G = dT/dW.
 
     T is the mean log of a layer's m largest eigenvalues, and WeightWatcher chooses m. This is a
     research method: see docs/trace-log.md.
 
     Args:
-        base: any optimizer. `param_groups` and `state` are its own.
+        base: any optimizer. `param_groups` and `state` are its own. The layers of a group that
+            is added later get their ranks at the next analysis.
         model: a module, or its named parameters.
         mode: to first order, `"tangent"` keeps T, `"one_sided"` keeps it from falling, and
             `"tracking"` takes it to (1 - gamma) T.
@@ -73,10 +61,6 @@ class TraceLogRG(Optimizer):
             `refresh_ranks` and `set_supports`.
         process_group: replicas that share the work, as under DDP. By default the base's.
     """
-
-    defaults = _forwarded("defaults")
-    param_groups = _forwarded("param_groups")
-    state = _forwarded("state")
 
     def __init__(
         self,
@@ -102,7 +86,8 @@ class TraceLogRG(Optimizer):
             )
         cap = math.inf if max_correction_ratio is None else max_correction_ratio
         rule = Rule(mode, normalization, gamma, correction_scale, cap, ridge_relative).checked()
-        self.base, self.rule = base, rule
+        super().__init__(base)
+        self.rule = rule
         self.min_retained = _count("min_retained", min_retained, 1)
         self.apply_every_steps = _count("apply_every_steps", apply_every_steps, 1)
         self.warmup_steps = _count("warmup_steps", warmup_steps, 0)
@@ -115,23 +100,13 @@ class TraceLogRG(Optimizer):
             self._supports.layers()
         self._clocks = _Clocks()
         self._log = StepLog()
-        self._copies: dict[int, Tensor] = {}
-        self.__setstate__({})  # the tables of hooks; Optimizer.__init__ would make new groups
+        self._copies: dict[int, Tensor] = {}  # of the weights, as room for the next due step's
 
     def __getstate__(self) -> dict[str, Any]:
-        # As in torch, hooks stay behind, and so does a scheduler's patch of `step`.
-        kept = {k: v for k, v in vars(self).items() if not k.startswith(("_optimizer_", "step"))}
-        return {**kept, "_copies": {}}
+        return {**super().__getstate__(), "_copies": {}}
 
     def __repr__(self) -> str:
         return f"TraceLogRG({self.base!r}, {self.rule!r})"
-
-    def zero_grad(self, *args: Any, **kwargs: Any) -> None:
-        self.base.zero_grad(*args, **kwargs)
-
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Add a group to the base. Its layers get their ranks at the next analysis."""
-        self.base.add_param_group(param_group)
 
     def refresh_ranks(self) -> "pd.DataFrame":
         """Set each layer's rank to WeightWatcher's midpoint, and return the analysis."""
@@ -157,48 +132,37 @@ class TraceLogRG(Optimizer):
         """A row for each layer and due step since the last call; the newest 50,000 at most."""
         return self._log.pop()
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Take the base's step, correct it if it is due, and return what the base returned."""
-        if self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks:
-            return self._step_with_hooks(closure)
-        return self._step(closure)
-
-    # torch would wrap `step` in a profiler range, which alone is 5% of a small model's fused step.
-    step.hooked = True  # type: ignore[attr-defined]
-
-    def _step(self, closure: Callable[[], Any] | None = None) -> Any:
+    def _step(self, closure: Closure) -> Any:
         number = self._clocks.step + 1
         if number > self.warmup_steps and number % self.apply_every_steps == 0:
             return self._due_step(number, closure)
         return self._base_step(closure)
 
-    _step_with_hooks = Optimizer.profile_hook_step(_step)
-
-    def _base_step(self, closure: Callable[[], Any] | None) -> Any:
+    def _base_step(self, closure: Closure) -> Any:
         loss = self.base.step() if closure is None else self.base.step(closure)
         self._clocks.step += 1
         return loss
 
     @torch._disable_dynamo  # torch.compiler.disable would import the compiler with this module
-    def _due_step(self, number: int, closure: Callable[[], Any] | None) -> Any:
+    def _due_step(self, number: int, closure: Closure) -> Any:
         self._log.settle()
         self._update_ranks(number)
         params, supports = self._supports.params(), self._supports.items()
-        outcomes: dict[int, Tensor | str] = {
-            index: self._why_skipped(params[index], support) for index, support in supports
-        }
-        self._warn_if_idle(outcomes)
+        names = self._supports.names
+        reasons = {i: why_skipped(params[i], support, self.min_retained) for i, support in supports}
+        self._warn_if_idle(reasons)
         layers = {
-            index: self._layer(index, params[index], support, number)
-            for index, support in supports
-            if not outcomes[index]
+            i: layer_before(params[i], names[i], support, i, number, self._copies.get(i))
+            for i, support in supports
+            if not reasons[i]
         }
         loss = self._base_step(closure)
-        outcomes.update(zip(layers, self._correct(list(layers.values())), strict=True))
+        records = correct_layers(list(layers.values()), self.rule, self.process_group)
         # Fresh pages are slow on a CPU. Other devices cache them, and need them for activations.
         self._copies = {i: layer.before for i, layer in layers.items() if layer.before.is_cpu}
 
-        first, names = not self._clocks.was_due, self._supports.names
+        outcomes = reasons | dict(zip(layers, records, strict=True))
+        first = not self._clocks.was_due
         self._log.add(
             [Entry(number, first, self.rule, i, names[i], s, outcomes[i]) for i, s in supports]
         )
@@ -222,55 +186,13 @@ class TraceLogRG(Optimizer):
         else:
             self._supports.analyze_woken()
 
-    def _why_skipped(self, param: Tensor, support: Support) -> str:
-        if support.rank is None:
-            return f"its analysis failed: {support.reason}"
-        if support.rank < self.min_retained:
-            return f"its rank is below min_retained={self.min_retained}"
-        if param.dtype not in COMPUTE_DTYPE:
-            return f"it is {param.dtype}"
-        if param.layout != torch.strided or not (has_own_storage(param) or is_dtensor(param)):
-            return "it is sparse, or wraps other tensors"
-        return "" if param.requires_grad or param.grad is not None else "it is frozen"
-
-    def _warn_if_idle(self, reasons: Mapping[int, Tensor | str]) -> None:
+    def _warn_if_idle(self, reasons: Mapping[int, str]) -> None:
         if all(reasons.values()):
             listed = [f"{self._supports.names[i]}: {why}" for i, why in reasons.items()][:3]
             causes = "; ".join(listed) or "none has a rank"
             warnings.warn(f"TraceLogRG can correct no layer ({causes}).", RuntimeWarning, 2)
 
-    def _layer(self, index: int, param: Tensor, support: Support, number: int) -> Layer:
-        """The layer as it is now. Whatever can fail must do so before the base steps."""
-        backend_on(param.device)
-        rank = check_rank(support.rank or 0, param.shape, self._supports.names[index])
-        weight, before = param.detach(), self._copies.get(index)
-        if before is not None and _kind(before) == _kind(weight):
-            before.copy_(weight)
-        else:
-            before = weight.clone(memory_format=torch.contiguous_format)
-        key = stream_key(_ROUNDING_SEED, index, number) if param.dtype.itemsize == 2 else 0
-        return Layer(before, rank, param, key)
-
-    def _correct(self, layers: list[Layer]) -> list[Tensor]:
-        """Corrects each layer, on whichever process owns it, and returns the records."""
-
-        def correct(numbers: Sequence[int], wholes: Sequence[Sequence[Tensor]]) -> list[Tensor]:
-            local = [
-                Layer(before, layers[number].rank, param, layers[number].key)
-                for number, (before, param) in zip(numbers, wholes, strict=True)
-            ]
-            trace_log_correct(local, self.rule)
-            records = [present(layer.record) for layer in local]
-            return [record.to("cpu", copy=True) for record in records] if shared else records
-
-        tensors = [(layer.before, present(layer.param).detach()) for layer in layers]
-        shared = self.process_group or not all(has_own_storage(param) for _, param in tensors)
-        return map_wholes(correct, tensors, written=(1,), process_group=self.process_group)
-
-    def state_dict(self) -> StateDict:
-        """The base's checkpoint, which also holds the ranks, the clocks and the "first" flags."""
-        for before in self._optimizer_state_dict_pre_hooks.values():
-            before(self)
+    def _save(self) -> StateDict:
         own = {
             "version": _CHECKPOINT_VERSION,
             "clocks": asdict(self._clocks),
@@ -279,16 +201,9 @@ class TraceLogRG(Optimizer):
         }
         saved = self.base.state_dict()
         first, *others = saved["param_groups"]
-        saved = {**saved, "param_groups": [{**first, _CHECKPOINT_KEY: json.dumps(own)}, *others]}
-        for after in self._optimizer_state_dict_post_hooks.values():
-            saved = after(self, saved) or saved
-        return saved
+        return {**saved, "param_groups": [{**first, _CHECKPOINT_KEY: json.dumps(own)}, *others]}
 
-    def load_state_dict(self, state_dict: StateDict) -> None:
-        """Resume. A checkpoint of the base alone loads too, and leaves the wrapper as it is."""
-        saved = dict(state_dict)
-        for before in self._optimizer_load_state_dict_pre_hooks.values():
-            saved = before(self, saved) or saved
+    def _load(self, saved: StateDict) -> None:
         groups = [dict(group) for group in saved["param_groups"]]
         own = json.loads(groups[0].pop(_CHECKPOINT_KEY, "null"))
         if own:
@@ -301,15 +216,9 @@ class TraceLogRG(Optimizer):
             self._supports.by_index = supports
             self._clocks = _Clocks(**own["clocks"])
             self._log.restore(own["corrected"])
-        for after in self._optimizer_load_state_dict_post_hooks.values():
-            after(self)
 
 
 def _count(name: str, value: int, least: int) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or value < least:
         raise ValueError(f"{name} must be an integer >= {least}, not {value!r}")
     return int(value)
-
-
-def _kind(tensor: Tensor) -> tuple[Any, ...]:
-    return tensor.shape, tensor.dtype, tensor.device

@@ -232,6 +232,13 @@ def test_a_layer_that_shrank_below_its_rank_is_refused():
         opt.step()
 
 
+def test_a_weight_whose_storage_was_freed_is_refused():
+    opt = wrap(model := network())
+    model[2].weight.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match=r"storage of 2.weight was freed"):
+        opt.step()
+
+
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 def test_lightning_resumes_it_exactly(tmp_path):
