@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
-from itertools import repeat
 from typing import NamedTuple
 
 import torch
@@ -14,7 +13,7 @@ from torch.utils._foreach_utils import _get_fused_kernels_supported_devices
 
 from rgkernels.optim.hyperparameters import Group, check_amount, check_fraction, check_rate
 from rgkernels.optim.state import State, checked_entry, step_counter
-from rgkernels.optim.tensors import Screen, check_gradient, fills_its_memory
+from rgkernels.optim.tensors import check_gradient, fills_its_memory
 
 ADAMW_DEFAULTS: Group = {"lr": 3e-4, "betas": (0.9, 0.95), "eps": 1e-8, "weight_decay": 0.0}
 ADAMW_MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")  # the last only with amsgrad
@@ -45,7 +44,7 @@ class AdamWSlot:
     param: Tensor
     grad: Tensor
     state: State
-    fused: bool = True
+    fused: bool
 
 
 def adamw_settings(group: Group) -> AdamWSettings:
@@ -64,40 +63,28 @@ def adamw_settings(group: Group) -> AdamWSettings:
     )
 
 
-def adamw_slots(
-    screen: Screen, indices: list[int], states: list[State], moments: Sequence[str]
-) -> list[AdamWSlot]:
-    """The slots as `states` has them. Those that become the screen's suspects are not usable."""
-    for key in moments:
-        screen.require([state.get(key) for state in states], screen.dtypes, screen.shapes)
-    screen.require([state.get("step") for state in states], repeat(torch.float32), repeat(()))
-    fused = map(_has_fused_kernel, screen.devices)
-    return list(map(AdamWSlot, indices, screen.params, screen.grads, states, fused))
-
-
 def fitted_adamw_slot(
-    slot: AdamWSlot, moments: Sequence[str], new_states: dict[Tensor, State]
+    index: int, param: Tensor, grad: Tensor, state: State, moments: Sequence[str]
 ) -> AdamWSlot:
-    """`slot` after the full checks. State that is made or converted goes to `new_states`."""
-    param, state = slot.param, slot.state
+    """A slot after the full checks, with a copy of `state` that has all that it needs."""
     shape, dtype, device = param.shape, param.dtype, param.device
-    check_gradient(param, slot.grad)
+    check_gradient(param, grad)
     # The fused kernel walks raw memory, and is silently wrong where the strides differ.
-    fused = slot.fused and dtype.is_floating_point and fills_its_memory(param)
+    fused = _has_fused_kernel(device) and dtype.is_floating_point and fills_its_memory(param)
 
     def like_param(tensor: Tensor) -> Tensor:
         if fused and tensor.stride() != param.stride():
             return torch.empty_like(param).copy_(tensor)
         return tensor.to(device, dtype)
 
-    fitted = new_states[param] = {**state, "step": step_counter(state, torch.float32, device)}
+    fitted = {**state, "step": step_counter(state, torch.float32, device)}
     for key in moments:
         fitted[key] = (
             like_param(checked_entry(state, key, shape))
             if key in state
             else torch.zeros_like(param)
         )
-    return AdamWSlot(slot.index, param, like_param(slot.grad), fitted, fused)
+    return AdamWSlot(index, param, like_param(grad), fitted, fused)
 
 
 def adamw_step(slots: Sequence[AdamWSlot], settings: AdamWSettings) -> None:

@@ -1,34 +1,33 @@
 """The step that every method takes: groups and state in, checked slots out, and then the ops."""
 
-from collections import defaultdict
-from collections.abc import Callable
-from itertools import chain, repeat
-from typing import NamedTuple, overload
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple, overload
 
 import torch
 from torch import Tensor
 
+from rgkernels.backends import Backend
 from rgkernels.dispatch import backend_on
 from rgkernels.layout import Layout
 from rgkernels.operands import Settings, Slot
-from rgkernels.ops.step import step
+from rgkernels.ops.forms import form_reader
+from rgkernels.ops.step import is_dense, step, step_dense
 from rgkernels.optim.auxiliary import (
     AdamWSettings,
     AdamWSlot,
     adamw_settings,
-    adamw_slots,
     adamw_step,
     fitted_adamw_slot,
 )
 from rgkernels.optim.checkpoints import CheckpointedOptimizer
-from rgkernels.optim.hyperparameters import Group
-from rgkernels.optim.state import (
-    State,
-    fitted_slot,
-    fitted_state,
-    matrix_slots,
-)
-from rgkernels.optim.tensors import Screen, check_matrix, find_shared
+from rgkernels.optim.hyperparameters import Group, layout_options
+from rgkernels.optim.state import State, fitted_slot, fitted_state, slot_keys, slot_tensors
+from rgkernels.optim.tensors import check_matrix, find_shared, with_memory
+
+# The index, the parameter, the gradient and the state of each parameter that steps.
+Members = Iterator[tuple[int, Tensor, Tensor, State]]
 
 
 class Work(NamedTuple):
@@ -36,6 +35,17 @@ class Work(NamedTuple):
 
     matrices: dict[Settings, list[Slot]]
     auxiliary: dict[AdamWSettings, list[AdamWSlot]]
+    backend: Backend | None = None  # if all the matrices are dense and on one device
+
+
+@dataclass(slots=True)
+class Verdict:
+    """What the full checks made of a matrix. It stands for as long as its first two fields do."""
+
+    form: Hashable
+    options: tuple[Any, ...]
+    layout: Layout
+    place: tuple[torch.device, bool]  # its device, and whether its slot is dense
 
 
 class MatrixOptimizer(CheckpointedOptimizer):
@@ -46,20 +56,23 @@ class MatrixOptimizer(CheckpointedOptimizer):
     @overload
     def step(self, closure: Callable[[], float]) -> float: ...
     @torch._disable_dynamo  # the kernels take pointers, which torch.compile cannot trace
-    @torch.no_grad()
     def step(self, closure: Callable[[], float] | None = None) -> float | None:
         """Take one step, and return the loss of `closure` if there is one."""
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self._run(self._gather())
+        with torch.set_grad_enabled(False):  # at half the cost of no_grad
+            self._run(self._gather())
         return loss
 
     def _run(self, work: Work) -> None:
         """Do the work that `_gather` has checked."""
         for settings, slots in work.matrices.items():
-            step(slots, settings)
+            if work.backend is None:
+                step(slots, settings)
+            else:
+                step_dense(work.backend, slots, settings)
         for adamw, others in work.auxiliary.items():
             adamw_step(others, adamw)
 
@@ -67,72 +80,111 @@ class MatrixOptimizer(CheckpointedOptimizer):
         """What stands in where `param.grad` is None. None skips the parameter."""
         return None
 
+    @cached_property
+    def _verdicts(self) -> dict[int, Verdict]:
+        """The last one for each index."""
+        return {}
+
+    @cached_property
+    def _adamw_verdicts(self) -> dict[int, tuple[Hashable, bool]]:
+        """For each index, the last form that passed, and whether it suits the fused kernel."""
+        return {}
+
     def _gather(self) -> Work:
         """This step's work. Everything is checked before any state is touched."""
-        work = Work(defaultdict(list), defaultdict(list))
+        matrices: dict[Settings, list[Slot]] = {}
+        auxiliary: dict[AdamWSettings, list[AdamWSlot]] = {}
         new_states: dict[Tensor, State] = {}
+        places: set[tuple[torch.device, bool]] = set()
+        every_slot: list[Slot] = []
         seen: set[int] = set()
         first = 0
         for group in self.param_groups:
-            indices, params, grads = self._with_gradients(group["params"], first, seen)
+            members = self._members(group["params"], first, seen)
             first += len(group["params"])
-            screen = Screen(params, grads)
-            states = list(map(self.state.get, params, repeat({})))
             if group["use_muon"]:
-                settings = self._settings(group)
-                work.matrices[settings] += self._slots(group, screen, indices, states, new_states)
-                continue
-            adamw = adamw_settings(group)
-            others = adamw_slots(screen, indices, states, adamw.moments)
-            for i in sorted(screen.suspects):
-                with self._blaming(indices[i]):
-                    others[i] = fitted_adamw_slot(others[i], adamw.moments, new_states)
-            work.auxiliary[adamw] += others
-        self._check_together(list(chain.from_iterable(work.matrices.values())))
-        self._commit(new_states)
-        return work
+                alike = matrices.setdefault(self._settings(group), [])
+                slots = self._slots(group, members, new_states, places)
+                alike += slots
+                every_slot += slots
+            else:
+                adamw = adamw_settings(group)
+                others = self._adamw_slots(adamw.moments, members, new_states)
+                auxiliary.setdefault(adamw, []).extend(others)
+        backend = None
+        for device, dense in places:
+            serving = backend_on(device)  # which raises if it was requested and cannot run
+            if dense and len(places) == 1:
+                backend = serving
+        self._refuse_shared(every_slot)
+        if new_states:
+            self._commit(new_states)
+        return Work(matrices, auxiliary, backend)
 
-    def _with_gradients(
-        self, listed: list[Tensor], first: int, seen: set[int]
-    ) -> tuple[list[int], list[Tensor], list[Tensor]]:
-        """The indices, parameters and gradients that step. One that is listed twice steps once."""
-        indices, params, grads = [], [], []
-        for index, param in enumerate(listed, first):
+    def _members(self, params: list[Tensor], first: int, seen: set[int]) -> Members:
+        """The parameters with a gradient. One that is listed twice steps once."""
+        for index, param in enumerate(params, first):
             if (grad := param.grad) is None:
                 grad = self._missing_gradient(param)
-            elif grad._is_zerotensor():  # autograd's zeros can have no memory behind them
-                grad = torch.zeros_like(param)
             if grad is not None and (identity := id(param)) not in seen:
                 seen.add(identity)
-                indices.append(index)
-                params.append(param)
-                grads.append(grad)
-        return indices, params, grads
+                yield index, param, grad, self.state.get(param, {})
 
     def _slots(
         self,
         group: Group,
-        screen: Screen,
-        indices: list[int],
-        states: list[State],
+        members: Members,
         new_states: dict[Tensor, State],
+        places: set[tuple[torch.device, bool]],
     ) -> list[Slot]:
-        """The checked slots of a matrix group. Only the screen's suspects go through `_slot`."""
-        by_shape = {}
-        for shape, index in dict(zip(screen.shapes, indices, strict=True)).items():
-            try:
-                by_shape[shape] = self._layout(group, shape)
-            except ValueError:
+        """The checked slots of a matrix group. Only those that changed go through `_slot`."""
+        form_of, verdicts, options = form_reader(), self._verdicts, layout_options(group)
+        momentum, estimator, residual, moment, count = slot_keys(self.method)
+        slots = []
+        for index, param, grad, state in members:
+            tensors: tuple[Any, ...] = (
+                param,
+                grad,
+                state.get(momentum),
+                state.get(estimator),
+                state.get(residual),
+                state.get(moment),
+                state.get(count),
+            )
+            verdict = verdicts.get(index)
+            if verdict and verdict.form == form_of(*tensors) and verdict.options == options:
+                slot = Slot(verdict.layout, index, *tensors)
+            else:
                 with self._blaming(index):
-                    raise
-        layouts = [by_shape[shape] for shape in screen.shapes]
-        slots = matrix_slots(screen, layouts, indices, states, self.method)
-        for i in sorted(screen.suspects):
-            with self._blaming(indices[i]):
-                param, grad = screen.params[i], screen.grads[i]
-                slots[i] = self._slot(param, grad, layouts[i], indices[i], new_states)
-        if any(0 in shape for shape in by_shape):  # an empty one has state, but no work
-            return [slot for slot, shape in zip(slots, screen.shapes, strict=True) if all(shape)]
+                    layout = self._layout(group, param.shape)
+                    slot = self._slot(param, with_memory(grad, param), layout, index, new_states)
+                if not param.numel():  # it has state, but no work
+                    continue
+                form = form_of(*slot_tensors(slot))
+                verdict = Verdict(form, options, layout, (param.device, is_dense(slot)))
+                if form is not None:
+                    verdicts[index] = verdict
+            slots.append(slot)
+            places.add(verdict.place)
+        return slots
+
+    def _adamw_slots(
+        self, moments: tuple[str, ...], members: Members, new_states: dict[Tensor, State]
+    ) -> list[AdamWSlot]:
+        """The checked slots of an auxiliary group."""
+        form_of, verdicts, keys = form_reader(), self._adamw_verdicts, (*moments, "step")
+        slots = []
+        for index, param, grad, state in members:
+            verdict = verdicts.get(index)
+            if verdict and verdict[0] == form_of(param, grad, *map(state.get, keys)):
+                slot = AdamWSlot(index, param, grad, state, verdict[1])
+            else:
+                with self._blaming(index):
+                    slot = fitted_adamw_slot(index, param, with_memory(grad, param), state, moments)
+                new_states[param] = slot.state
+                if (form := form_of(param, slot.grad, *map(slot.state.get, keys))) is not None:
+                    verdicts[index] = form, slot.fused
+            slots.append(slot)
         return slots
 
     def _slot(
@@ -149,11 +201,9 @@ class MatrixOptimizer(CheckpointedOptimizer):
         new_states[param] = state
         return fitted_slot(layout, index, param, grad, state, self.method)
 
-    def _check_together(self, slots: list[Slot]) -> None:
-        """Raise if a back end cannot run, or if two of its threads would write one matrix."""
+    def _refuse_shared(self, slots: list[Slot]) -> None:
+        """Raise if two of a back end's threads would write one matrix."""
         params = [slot.param for slot in slots]
-        for device in {param.device for param in params}:
-            backend_on(device)
         if (shared := find_shared(params)) is not None:
             with self._blaming(slots[shared].index):
                 raise RuntimeError(

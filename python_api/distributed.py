@@ -25,7 +25,7 @@ from rgkernels.optim.auxiliary import AdamWSettings, AdamWSlot, adamw_settings, 
 from rgkernels.optim.base import MatrixOptimizer, Work
 from rgkernels.optim.hyperparameters import Group
 from rgkernels.optim.state import State, fitted_slot, fitted_state
-from rgkernels.optim.tensors import Screen, check_matrix
+from rgkernels.optim.tensors import check_matrix
 
 _RUN = ("process_group", "gradients", "traffic", "_owners", "_step_supports_amp_scaling")
 
@@ -137,6 +137,8 @@ class DistributedOptimizer(MatrixOptimizer):
                     self._compare_gradients()
             elif not self._find_gradients():
                 return Work({}, {})
+            else:  # a verdict does not cover the exchange's state
+                self._verdicts.clear()
         return super()._gather()
 
     def _check_averaged(self, links: list[Link], params: list[Tensor]) -> None:
@@ -175,11 +177,6 @@ class DistributedOptimizer(MatrixOptimizer):
 
     def _missing_gradient(self, param: Tensor) -> Tensor | None:
         return param.new_zeros(()).expand_as(param) if id(param) in self._elsewhere else None
-
-    def _slots(self, group: Group, screen: Screen, *others: Any, **more: Any) -> list[Slot]:
-        if self.gradients == "local":  # the screen does not know the exchange's state
-            screen.suspects.update(range(len(screen.params)))
-        return super()._slots(group, screen, *others, **more)
 
     def _slot(
         self,

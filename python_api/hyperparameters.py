@@ -31,7 +31,7 @@ def group_settings(group: Group, method: Method) -> Settings:
         )
     if not isinstance(group["seed"], Integral):
         raise ValueError(f"seed must be an integer, not {group['seed']!r}")
-    _multiplier(group, method)
+    _multiplier(group["adjust_lr_fn"], method)
     return Settings(
         method,
         make_iteration(
@@ -68,21 +68,22 @@ def check_fraction(name: str, value: float) -> float:
     return float(value)
 
 
+def layout_options(group: Group) -> tuple[Any, ...]:
+    """A snapshot of all that the layouts in `group` depend on, besides the shapes."""
+    split = group.get("split")
+    if isinstance(split, list):
+        split = tuple(split)
+    return group["adjust_lr_fn"], group.get("batch_dims"), split, group.get("transposed")
+
+
 def group_layout(group: Group, method: Method, shape: torch.Size) -> Layout:
     """How a parameter of `shape` in `group` divides into matrices."""
-    split = group.get("split")
-    return _layout(
-        shape,
-        _multiplier(group, method),
-        group.get("batch_dims"),
-        tuple(split) if isinstance(split, list) else split,
-        bool(group.get("transposed")),
-        method.polar,
-    )
+    rule, batch_dims, split, transposed = layout_options(group)
+    scale = _multiplier(rule, method)
+    return _layout(shape, scale, batch_dims, split, bool(transposed), method.polar)
 
 
-def _multiplier(group: Group, method: Method) -> Multiplier:
-    rule = group["adjust_lr_fn"]
+def _multiplier(rule: object, method: Method) -> Multiplier:
     return multiplier(
         rule if rule is None else str(rule), "sign" if method.after == Stage.SIGN else "lmo"
     )

@@ -1,16 +1,15 @@
 """A parameter's optimizer state: which tensors a method keeps, and in which dtype."""
 
-from collections.abc import Iterable
-from itertools import repeat
+from functools import cache
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from rgkernels.layout import Layout
-from rgkernels.operands import COMPUTE_DTYPE, Method, Slot, Stage
+from rgkernels.operands import COMPUTE_DTYPE, FULL_SIZE, Method, Slot, Stage
 from rgkernels.ops.checks import check_memory
-from rgkernels.optim.tensors import Screen
 
 State = dict[str, Any]
 
@@ -43,36 +42,16 @@ def state_shapes(
     return shapes
 
 
-def matrix_slots(
-    screen: Screen, layouts: list[Layout], indices: list[int], states: list[State], method: Method
-) -> list[Slot]:
-    """The slots as `states` has them. Those that become the screen's suspects are not usable."""
+# The fields of `Slot` that hold an optimizer's tensors, in their order.
+slot_tensors = attrgetter(*FULL_SIZE, "second_moment", "step")
 
-    def column(key: str | None, dtypes: Iterable[Any], shapes: Iterable[Any]) -> Iterable[Any]:
-        if key is None:
-            return repeat(None)
-        tensors = [state.get(key) for state in states]
-        screen.require(tensors, dtypes, shapes)
-        return tensors
 
+@cache
+def slot_keys(method: Method) -> tuple[Any, ...]:
+    """The state's key for each of the `slot_tensors` after the gradient, if `method` has one."""
     keys = full_size_keys(method)
-    wide = list(map(COMPUTE_DTYPE.get, screen.dtypes))
-    counter = None if _ROUNDED.isdisjoint(screen.dtypes) else "step"
     neurons = SECOND_MOMENT if method.after == Stage.NEURONS else None
-    return list(
-        map(
-            Slot,
-            layouts,
-            indices,
-            screen.params,
-            screen.grads,
-            column(keys["momentum"], map(_MOMENTUM_DTYPE.get, screen.dtypes), screen.shapes),
-            column(keys.get("estimator"), wide, screen.shapes),
-            column(keys.get("residual"), wide, screen.shapes),
-            column(neurons, wide, map(_neurons, layouts)),
-            column(counter, repeat(torch.int64), repeat(())),
-        )
-    )
+    return keys["momentum"], keys.get("estimator"), keys.get("residual"), neurons, "step"
 
 
 def fitted_slot(

@@ -4,9 +4,7 @@ Our kernels, like torch's fused AdamW, read and write through raw pointers, so w
 here must have memory behind each of its entries.
 """
 
-from collections.abc import Iterable, Sequence
-from itertools import count
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -14,48 +12,10 @@ from torch import Tensor
 from rgkernels.operands import COMPUTE_DTYPE
 from rgkernels.ops.checks import check_memory, has_own_storage
 
-_PLAIN_TYPES = {Tensor, torch.nn.Parameter}
 
-
-class Screen:
-    """The quick test of a list of parameters, their gradients and their state, made at each step.
-
-    Nearly all pass it. The positions of the others collect in `suspects`, for the full checks. It
-    works on whole lists because a Python call for each tensor would cost more than the test.
-    """
-
-    def __init__(self, params: list[Tensor], grads: list[Tensor]) -> None:
-        self.params, self.grads = params, grads
-        self.shapes = [param.shape for param in params]
-        self.dtypes = [param.dtype for param in params]
-        self.devices = [param.device for param in params]
-        self.suspects = {i for i, dtype in enumerate(self.dtypes) if dtype not in COMPUTE_DTYPE}
-        self.require(params, self.dtypes, self.shapes)
-        self.require(grads, self.dtypes, self.shapes)
-
-    def require(
-        self, tensors: list[Any], dtypes: Iterable[Any], shapes: Iterable[tuple[int, ...]]
-    ) -> None:
-        """Each must be a contiguous tensor on its parameter's device, with its dtype and shape."""
-        are_params = tensors is self.params  # these set the standard
-        try:
-            self.suspects.update(
-                i
-                for i, t, dtype, shape, device in zip(
-                    count(), tensors, dtypes, shapes, self.devices
-                )
-                if not (
-                    type(t) in _PLAIN_TYPES
-                    and (
-                        are_params or (t.dtype is dtype and t.shape == shape and t.device == device)
-                    )
-                    and t.is_contiguous()
-                    and t.untyped_storage().nbytes() - t.nbytes
-                    >= ((offset := t.storage_offset()) and offset * t.itemsize)
-                )
-            )
-        except RuntimeError:  # a sparse tensor has no storage to ask about
-            self.suspects.update(range(len(tensors)))
+def with_memory(grad: Tensor, param: Tensor) -> Tensor:
+    """`grad`, or real zeros in place of autograd's, which can have no memory behind them."""
+    return torch.zeros_like(param) if grad._is_zerotensor() else grad
 
 
 def check_gradient(param: Tensor, grad: Tensor) -> None:

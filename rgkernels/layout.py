@@ -40,7 +40,7 @@ class Layout:
 
     @cached_property
     def packed(self) -> bytes:
-        """This layout as `read_layout` in csrc/common/binding.h takes it."""
+        """This layout as `Layout` in csrc/common/binding.h takes it."""
         head = struct.pack("4q", self.batch, self.rows, self.cols, self.transposed)
         parts = zip(self.split, self.scales, strict=True)
         return head + b"".join(struct.pack("qd", *part) for part in parts)

@@ -1,4 +1,4 @@
-// Reads the tuples that rgkernels/backends/native.py makes. Python has checked every tensor.
+// Reads what rgkernels/operands.py defines, and lists of tensors. Python has checked every tensor.
 #pragma once
 
 #include <pybind11/pybind11.h>
@@ -11,19 +11,18 @@
 #include <vector>
 
 #include "common/operands.h"
+#include "common/tensor_binding.h"
 
 namespace rg {
 
 using Address = uintptr_t;
+using Tensors = const std::vector<Tensor>&;
+using Keys = const std::vector<uint32_t>&;
 using SettingsRow = std::tuple<std::tuple<int, bool, int, bool>, double, double, double, bool, bool,
                                bool, uint64_t, double, bool>;
-using SlotRow = std::tuple<std::string_view, uint32_t, int64_t, Address, int, Address, int, Address,
-                           int, Address, Address, Address, Address, Address>;
-using StackRow = std::tuple<Address, int, int64_t, int64_t, int64_t, int64_t, int64_t>;
-using SignsRow = std::tuple<Address, int, int64_t, Address, Address, uint32_t>;
 
-inline Array read_array(Address address, int dtype) {
-  return {reinterpret_cast<void*>(address), DType(dtype)};
+inline DType compute_dtype(DType dtype) {
+  return dtype == DType::kFloat64 ? dtype : DType::kFloat32;
 }
 
 inline Settings read_settings(const SettingsRow& row) {
@@ -34,71 +33,103 @@ inline Settings read_settings(const SettingsRow& row) {
   return {method, lr, decay, momentum, nesterov, coupled, cautious, seed, beta2, renormalize};
 }
 
-struct Layout {
+// A view of `Layout.packed` in rgkernels/layout.py.
+class Layout {
+ public:
+  struct Head {
+    int64_t batch, rows, cols, transposed;
+  };
   struct Part {
     int64_t fan_out;
     double scale;
   };
-  int64_t batch, rows, cols, transposed;
-  std::vector<Part> parts;
+
+  explicit Layout(py::bytes packed) : packed_(std::move(packed)), bytes_(packed_) {}
+
+  Head head() const { return read<Head>(0); }
+  size_t parts() const { return (bytes_.size() - sizeof(Head)) / sizeof(Part); }
+  Part part(size_t number) const { return read<Part>(sizeof(Head) + number * sizeof(Part)); }
+
+ private:
+  template <class T>
+  T read(size_t at) const {
+    T value;
+    std::memcpy(&value, bytes_.data() + at, sizeof value);
+    return value;
+  }
+
+  py::bytes packed_;
+  std::string_view bytes_;
 };
 
-inline Layout read_layout(std::string_view bytes) {
-  int64_t head[4];
-  std::memcpy(head, bytes.data(), sizeof head);
-  std::vector<Layout::Part> parts((bytes.size() - sizeof head) / sizeof(Layout::Part));
-  std::memcpy(parts.data(), bytes.data() + sizeof head, bytes.size() - sizeof head);
-  return {head[0], head[1], head[2], head[3], std::move(parts)};
+// Adds each independent matrix of `whole`, which so far has only its arrays and its keys.
+inline void add_matrices(std::vector<Matrix>& matrices, const Matrix& whole, const Layout& layout) {
+  const auto [batch, rows, cols, transposed] = layout.head();
+  int64_t neuron = 0;
+  for (int64_t member = 0; member < batch; ++member) {
+    int64_t first = member * rows * cols;
+    for (size_t part = 0; part < layout.parts(); ++part) {
+      const auto [fan_out, scale] = layout.part(part);
+      const int64_t height = transposed ? rows : fan_out, width = transposed ? fan_out : cols;
+      matrices.push_back({height, width, cols, transposed != 0, scale, whole.param + first,
+                          whole.grad + first, whole.momentum + first, whole.estimator + first,
+                          whole.residual + first, whole.direction + first,
+                          whole.second_moment + neuron, whole.index, whole.step,
+                          whole.position + first});
+      first += transposed ? fan_out : fan_out * cols;
+      neuron += std::max(height, width);
+    }
+  }
 }
 
-// Every independent matrix of every slot.
-inline std::vector<Matrix> read_matrices(const std::vector<SlotRow>& slots) {
+// Every independent matrix of every `Slot`.
+inline std::vector<Matrix> read_slots(py::handle slots) {
+  static const Field layout{"layout"}, packed{"packed"}, index{"index"}, origin{"origin"},
+      param{"param"}, grad{"grad"}, momentum{"momentum"}, estimator{"estimator"},
+      residual{"residual"}, direction{"direction"}, second_moment{"second_moment"}, step{"step"};
   std::vector<Matrix> matrices;
-  matrices.reserve(slots.size());
-  for (const auto& [packed, index, origin, param, param_dtype, grad, grad_dtype, momentum,
-                    momentum_dtype, estimator, residual, direction, second_moment, step] : slots) {
-    const Layout layout = read_layout(packed);
-    const int compute = DType(param_dtype) == DType::kFloat64 ? param_dtype : int(DType::kFloat32);
-    int64_t neuron = 0;
-    for (int64_t member = 0; member < layout.batch; ++member) {
-      int64_t first = member * layout.rows * layout.cols;
-      for (const auto [fan_out, scale] : layout.parts) {
-        const int64_t rows = layout.transposed ? layout.rows : fan_out;
-        const int64_t cols = layout.transposed ? fan_out : layout.cols;
-        matrices.push_back(
-            {rows, cols, layout.cols, layout.transposed != 0, scale,
-             read_array(param, param_dtype) + first, read_array(grad, grad_dtype) + first,
-             read_array(momentum, momentum_dtype) + first, read_array(estimator, compute) + first,
-             read_array(residual, compute) + first, read_array(direction, compute) + first,
-             read_array(second_moment, compute) + neuron, index,
-             reinterpret_cast<const int64_t*>(step), origin + first});
-        first += layout.transposed ? fan_out : fan_out * layout.cols;
-        neuron += std::max(rows, cols);
-      }
-    }
+  matrices.reserve(py::len(slots));
+  for (const py::handle slot : slots) {
+    Matrix whole;
+    whole.param = param.array(slot);
+    whole.grad = grad.array(slot);
+    whole.momentum = momentum.array(slot);
+    const DType compute = compute_dtype(whole.param.dtype);
+    whole.estimator = {estimator.array(slot).data, compute};
+    whole.residual = {residual.array(slot).data, compute};
+    whole.direction = {direction.array(slot).data, compute};
+    whole.second_moment = {second_moment.array(slot).data, compute};
+    whole.index = index(slot).cast<uint32_t>();
+    whole.step = static_cast<const int64_t*>(step.array(slot).data);
+    whole.position = origin(slot).cast<int64_t>();
+    add_matrices(matrices, whole, Layout(packed(layout(slot))));
   }
   return matrices;
 }
 
 // Every matrix of every stack.
-inline std::vector<Strided> read_stacks(const std::vector<StackRow>& stacks) {
+inline std::vector<Strided> read_stacks(Tensors stacks) {
   std::vector<Strided> matrices;
-  for (const auto& [address, dtype, batch, rows, cols, batch_stride, row_stride] : stacks) {
-    for (int64_t member = 0; member < batch; ++member) {
-      matrices.push_back(
-          {read_array(address, dtype) + member * batch_stride, rows, cols, row_stride});
+  for (const auto& [array, shape, strides] : stacks) {
+    for (int64_t member = 0; member < shape[0]; ++member) {
+      matrices.push_back({array + member * strides[0], shape[1], shape[2], strides[1]});
     }
   }
   return matrices;
 }
 
-inline std::vector<Signs> read_signs(const std::vector<SignsRow>& rows) {
+// Only packing has `keys`.
+inline std::vector<Signs> read_signs(Tensors values, Tensors bits, Tensors scales, Keys keys = {}) {
   std::vector<Signs> signs;
-  for (const auto& [values, dtype, size, bits, scale, key] : rows) {
-    signs.push_back({read_array(values, dtype), size, reinterpret_cast<uint8_t*>(bits),
-                     reinterpret_cast<void*>(scale), key});
+  for (size_t i = 0; i < values.size(); ++i) {
+    signs.push_back({values[i].array, values[i].shape[0], bits.at(i).data<uint8_t>(),
+                     scales.at(i).array.data, keys.empty() ? 0 : keys.at(i)});
   }
   return signs;
 }
 
 }  // namespace rg
+
+template <>
+struct pybind11::detail::type_caster<std::vector<rg::Matrix>>
+    : rg::Caster<std::vector<rg::Matrix>, rg::read_slots> {};

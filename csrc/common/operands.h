@@ -11,7 +11,7 @@
 
 namespace rg {
 
-// In the order of DTYPE_CODE in rgkernels/backends/native.py.
+// In the order of COMPUTE_DTYPE in rgkernels/operands.py.
 enum class DType : int32_t { kFloat32, kFloat64, kBFloat16, kFloat16 };
 
 RG_INLINE int64_t size_of(DType dtype) {

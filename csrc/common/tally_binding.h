@@ -1,4 +1,4 @@
-// Reads the tuples that rgkernels/backends/tally_rows.py makes.
+// Reads several ranks' packed signs, as `vote_signs` and `add_signs` of a back end take them.
 #pragma once
 
 #include "common/binding.h"
@@ -6,16 +6,15 @@
 
 namespace rg {
 
-using TallyRow =
-    std::tuple<Address, int64_t, int64_t, Address, int, int64_t, int64_t, Address, uint32_t>;
-
-inline std::vector<Tally> read_tallies(const std::vector<TallyRow>& rows) {
+// With `keys` the results are a vote's bytes, and without them the values to add to.
+inline std::vector<Tally> read_tallies(Tensors ballots, Tensors scales, Tensors results,
+                                       Keys keys = {}) {
   std::vector<Tally> tallies;
-  for (const auto& [ballots, voters, stride, scales, dtype, scale_stride, size, result, key] :
-       rows) {
-    tallies.push_back({reinterpret_cast<const uint8_t*>(ballots), voters, stride,
-                       read_array(scales, dtype), scale_stride, size,
-                       reinterpret_cast<void*>(result), key});
+  for (size_t i = 0; i < ballots.size(); ++i) {
+    const Tensor &rows = ballots[i], &weights = scales.at(i), &result = results.at(i);
+    tallies.push_back({rows.data<uint8_t>(), rows.shape[0], rows.strides[0], weights.array,
+                       weights.strides[0], result.shape[0] * (keys.empty() ? 1 : 8),
+                       result.array.data, keys.empty() ? 0 : keys.at(i)});
   }
   return tallies;
 }

@@ -1,4 +1,4 @@
-// Reads the tuples that rgkernels/backends/trace_log_rows.py and `Rule.packed` make.
+// Reads `Layer` and `Rule.packed` of rgkernels/trace_log.py.
 #pragma once
 
 #include "common/binding.h"
@@ -7,22 +7,33 @@
 namespace rg::trace_log {
 
 using RuleRow = std::tuple<int, bool, double, double, double, double>;
-using LayerRow =
-    std::tuple<int64_t, int64_t, int64_t, int, Address, Address, Address, Address, uint32_t>;
 
 inline Rule read_rule(const RuleRow& row) {
   const auto& [mode, normalized, gamma, scale, max_ratio, ridge] = row;
   return {Mode(mode), normalized, gamma, scale, max_ratio, ridge};
 }
 
-inline std::vector<Layer> read_layers(const std::vector<LayerRow>& rows) {
+inline std::vector<Layer> read_layers(py::handle objects) {
+  static const Field before{"before"}, rank{"rank"}, param{"param"}, normal{"normal"},
+      record{"record"}, key{"key"};
   std::vector<Layer> layers;
-  for (const auto& [height, width, rank, dtype, before, param, normal, record, key] : rows) {
-    const int compute = DType(dtype) == DType::kFloat64 ? dtype : int(DType::kFloat32);
-    layers.push_back({height, width, rank, read_array(before, dtype), read_array(param, dtype),
-                      read_array(normal, compute), reinterpret_cast<Record*>(record), key});
+  for (const py::handle layer : objects) {
+    const Tensor weight = read_tensor(before(layer));
+    const DType dtype = weight.array.dtype;
+    layers.push_back({weight.shape[0],
+                      weight.shape[1],
+                      rank(layer).cast<int64_t>(),
+                      weight.array,
+                      {param.array(layer).data, dtype},
+                      {normal.array(layer).data, compute_dtype(dtype)},
+                      static_cast<Record*>(record.array(layer).data),
+                      key(layer).cast<uint32_t>()});
   }
   return layers;
 }
 
 }  // namespace rg::trace_log
+
+template <>
+struct pybind11::detail::type_caster<std::vector<rg::trace_log::Layer>>
+    : rg::Caster<std::vector<rg::trace_log::Layer>, rg::trace_log::read_layers> {};

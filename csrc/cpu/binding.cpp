@@ -1,19 +1,16 @@
 // rgkernels._cpu. It includes no torch header, so one build serves every version of torch.
 #include "common/binding.h"
 
+#include "common/form_binding.h"
 #include "common/tally_binding.h"
 #include "common/trace_log_binding.h"
 #include "cpu/crew.h"
 #include "cpu/kernels.h"
 
-namespace py = pybind11;
 using namespace rg;
 
-using Slots = const std::vector<SlotRow>&;
-using Stacks = const std::vector<StackRow>&;
-using SignRows = const std::vector<SignsRow>&;
-using Tallies = const std::vector<TallyRow>&;
-using Layers = const std::vector<trace_log::LayerRow>&;
+using Slots = Kernels::Matrices;
+using Layers = Kernels::Layers;
 using IterationRow = std::tuple<std::vector<Run>, std::vector<Run>, double, double>;
 
 static Iteration read_iteration(const IterationRow& row) {
@@ -21,6 +18,9 @@ static Iteration read_iteration(const IterationRow& row) {
 }
 
 PYBIND11_MODULE(_cpu, module) {
+  dlpack::connect();
+  forms::define(module);
+
   const py::call_guard<py::gil_scoped_release> unlocked;
   using Isa = const InstructionSet&;
 
@@ -29,44 +29,43 @@ PYBIND11_MODULE(_cpu, module) {
   kernels.def_readonly("name", &InstructionSet::name);
   kernels.def_readonly("supported", &InstructionSet::supported);
   def("prepare", [](Isa isa, Slots slots, const SettingsRow& settings, int threads) {
-    isa.kernels->prepare(read_matrices(slots), read_settings(settings), threads);
+    isa.kernels->prepare(slots, read_settings(settings), threads);
   });
-  def("polar", [](Isa isa, Stacks from, Stacks to, const IterationRow& iteration, int threads) {
+  def("polar", [](Isa isa, Tensors from, Tensors to, const IterationRow& iteration, int threads) {
     isa.kernels->polar(read_stacks(from), read_stacks(to), read_iteration(iteration), threads);
   });
   def("apply", [](Isa isa, Slots slots, const SettingsRow& settings, int threads) {
-    isa.kernels->apply(read_matrices(slots), read_settings(settings), threads);
+    isa.kernels->apply(slots, read_settings(settings), threads);
   });
   def("step", [](Isa isa, Slots slots, const SettingsRow& settings, const IterationRow& iteration,
                  int threads) {
-    isa.kernels->step(read_matrices(slots), read_settings(settings), read_iteration(iteration),
-                      threads);
+    isa.kernels->step(slots, read_settings(settings), read_iteration(iteration), threads);
   });
-  def("ef21_update", [](Isa isa, Stacks estimators, Stacks targets, int threads) {
+  def("ef21_update", [](Isa isa, Tensors estimators, Tensors targets, int threads) {
     isa.kernels->ef21_update(read_stacks(estimators), read_stacks(targets), threads);
   });
-  def("pack_signs", [](Isa isa, SignRows signs, int threads) {
-    isa.kernels->pack_signs(read_signs(signs), threads);
+  def("pack_signs",
+      [](Isa isa, Tensors from, Tensors bits, Tensors scales, Keys keys, int threads) {
+        isa.kernels->pack_signs(read_signs(from, bits, scales, keys), threads);
+      });
+  def("unpack_signs", [](Isa isa, Tensors bits, Tensors scales, Tensors to, int threads) {
+    isa.kernels->unpack_signs(read_signs(to, bits, scales), threads);
   });
-  def("unpack_signs", [](Isa isa, SignRows signs, int threads) {
-    isa.kernels->unpack_signs(read_signs(signs), threads);
-  });
-  def("vote_signs", [](Isa isa, Tallies tallies, int threads) {
-    isa.kernels->vote_signs(read_tallies(tallies), threads);
-  });
-  def("add_signs", [](Isa isa, Tallies tallies, int threads) {
-    isa.kernels->add_signs(read_tallies(tallies), threads);
+  def("vote_signs",
+      [](Isa isa, Tensors ballots, Tensors scales, Tensors bits, Keys keys, int threads) {
+        isa.kernels->vote_signs(read_tallies(ballots, scales, bits, keys), threads);
+      });
+  def("add_signs", [](Isa isa, Tensors ballots, Tensors scales, Tensors to, int threads) {
+    isa.kernels->add_signs(read_tallies(ballots, scales, to), threads);
   });
   def("trace_log_run", [](Isa isa, Layers layers, const trace_log::RuleRow& rule,
                           std::array<Address, 2> routines, int threads) {
     const Lapack lapack{reinterpret_cast<Stedc<float>>(routines[0]),
                         reinterpret_cast<Stedc<double>>(routines[1])};
-    return isa.kernels->trace_log_run(trace_log::read_layers(layers), trace_log::read_rule(rule),
-                                      lapack, threads);
+    return isa.kernels->trace_log_run(layers, trace_log::read_rule(rule), lapack, threads);
   });
   def("trace_log_project", [](Isa isa, Layers layers, const trace_log::RuleRow& rule, int threads) {
-    isa.kernels->trace_log_project(trace_log::read_layers(layers), trace_log::read_rule(rule),
-                                   threads);
+    isa.kernels->trace_log_project(layers, trace_log::read_rule(rule), threads);
   });
 
   module.def("instruction_sets", instruction_sets);

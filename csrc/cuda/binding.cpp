@@ -7,15 +7,10 @@
 #include "common/trace_log_binding.h"
 #include "cuda/kernels.h"
 
-namespace py = pybind11;
 using namespace rg;
 using gpu::Queue;
 
-using Slots = const std::vector<SlotRow>&;
-using Stacks = const std::vector<StackRow>&;
-using SignRows = const std::vector<SignsRow>&;
-using Tallies = const std::vector<TallyRow>&;
-using ArrayRow = std::tuple<Address, int>;
+using Slots = gpu::Matrices;
 // Polar's workspace: the addresses of its entries and its levels; for each matrix, its offset,
 // stride and number as int64; and the two fields of a `Writing` or a `Reading`.
 using Places = std::tuple<Address, Address, std::string_view, double, double>;
@@ -28,7 +23,7 @@ static Scaling read_scaling(const std::optional<Places>& places) {
 template <class Shaped>
 static std::vector<gpu::Iterate> read_places(const Places& places,
                                              const std::vector<Shaped>& matrices) {
-  const Array entries = read_array(std::get<0>(places), int(DType::kFloat16));
+  const Array entries{reinterpret_cast<void*>(std::get<0>(places)), DType::kFloat16};
   float* levels = reinterpret_cast<float*>(std::get<1>(places));
   const std::string_view bytes = std::get<2>(places);
   struct {
@@ -58,6 +53,8 @@ static std::vector<gpu::Iterate> read_directions(const std::optional<Places>& pl
 }
 
 PYBIND11_MODULE(_cuda, module) {
+  dlpack::connect();
+
   py::class_<Queue> queue(module, "Queue", py::module_local());
   queue.def(py::init<int, uintptr_t, decltype(Queue::allocate)>());
   const auto def = [&](const char* name, auto kernel) {
@@ -66,42 +63,44 @@ PYBIND11_MODULE(_cuda, module) {
 
   def("prepare", [](const Queue& queue, Slots slots, const SettingsRow& settings,
                     const std::optional<Places>& places) {
-    const std::vector<Matrix> matrices = read_matrices(slots);
-    gpu::prepare(queue, matrices, read_directions(places, matrices), read_settings(settings),
+    gpu::prepare(queue, slots, read_directions(places, slots), read_settings(settings),
                  read_scaling<gpu::Writing>(places));
   });
-  def("apply", [](const Queue& queue, Slots slots, const SettingsRow& settings, const ArrayRow& lr,
+  def("apply", [](const Queue& queue, Slots slots, const SettingsRow& settings, const Tensor& lr,
                   const std::optional<Places>& places) {
-    const std::vector<Matrix> matrices = read_matrices(slots);
-    gpu::apply(queue, matrices, read_directions(places, matrices), read_settings(settings),
-               std::apply(read_array, lr), read_scaling<gpu::Reading>(places));
+    gpu::apply(queue, slots, read_directions(places, slots), read_settings(settings), lr.array,
+               read_scaling<gpu::Reading>(places));
   });
   def("sign_step",
-      [](const Queue& queue, Slots slots, const SettingsRow& settings, const ArrayRow& lr) {
-        gpu::sign_step(queue, read_matrices(slots), read_settings(settings),
-                       std::apply(read_array, lr));
+      [](const Queue& queue, Slots slots, const SettingsRow& settings, const Tensor& lr) {
+        gpu::sign_step(queue, slots, read_settings(settings), lr.array);
       });
-  def("narrow", [](const Queue& queue, Stacks stacks, const Places& places) {
+  def("narrow", [](const Queue& queue, Tensors stacks, const Places& places) {
     const std::vector<Strided> sources = read_stacks(stacks);
     gpu::narrow(queue, sources, read_places(places, sources), read_scaling<gpu::Writing>(places));
   });
-  def("widen", [](const Queue& queue, Stacks stacks, const Places& places) {
+  def("widen", [](const Queue& queue, Tensors stacks, const Places& places) {
     const std::vector<Strided> targets = read_stacks(stacks);
     gpu::widen(queue, read_places(places, targets), targets, read_scaling<gpu::Reading>(places));
   });
-  def("ef21_update", [](const Queue& queue, Stacks estimators, Stacks targets) {
+  def("ef21_update", [](const Queue& queue, Tensors estimators, Tensors targets) {
     gpu::ef21_update(queue, read_stacks(estimators), read_stacks(targets));
   });
-  def("pack_signs",
-      [](const Queue& queue, SignRows signs) { gpu::pack_signs(queue, read_signs(signs)); });
-  def("unpack_signs",
-      [](const Queue& queue, SignRows signs) { gpu::unpack_signs(queue, read_signs(signs)); });
+  def("pack_signs", [](const Queue& queue, Tensors from, Tensors bits, Tensors scales, Keys keys) {
+    gpu::pack_signs(queue, read_signs(from, bits, scales, keys));
+  });
+  def("unpack_signs", [](const Queue& queue, Tensors bits, Tensors scales, Tensors to) {
+    gpu::unpack_signs(queue, read_signs(to, bits, scales));
+  });
   def("vote_signs",
-      [](const Queue& queue, Tallies rows) { gpu::vote_signs(queue, read_tallies(rows)); });
-  def("add_signs",
-      [](const Queue& queue, Tallies rows) { gpu::add_signs(queue, read_tallies(rows)); });
-  def("trace_log_project", [](const Queue& queue, const std::vector<trace_log::LayerRow>& layers,
+      [](const Queue& queue, Tensors ballots, Tensors scales, Tensors bits, Keys keys) {
+        gpu::vote_signs(queue, read_tallies(ballots, scales, bits, keys));
+      });
+  def("add_signs", [](const Queue& queue, Tensors ballots, Tensors scales, Tensors to) {
+    gpu::add_signs(queue, read_tallies(ballots, scales, to));
+  });
+  def("trace_log_project", [](const Queue& queue, const std::vector<trace_log::Layer>& layers,
                               const trace_log::RuleRow& rule) {
-    gpu::trace_log_project(queue, trace_log::read_layers(layers), trace_log::read_rule(rule));
+    gpu::trace_log_project(queue, layers, trace_log::read_rule(rule));
   });
 }

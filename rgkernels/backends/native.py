@@ -1,4 +1,4 @@
-"""Loading a compiled module, and describing tensors to it as csrc/common/binding.h reads them."""
+"""Loading a compiled module, and what its callers share."""
 
 import importlib
 from collections.abc import Sequence
@@ -9,9 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rgkernels.operands import Settings, Slot
-
-DTYPE_CODE = {torch.float32: 0, torch.float64: 1, torch.bfloat16: 2, torch.float16: 3}
+from rgkernels.operands import Settings
 
 Row = tuple[Any, ...]
 
@@ -38,42 +36,6 @@ def load_extension(name: str, compiler: str) -> Any:
 
 def settings_row(settings: Settings, lr: float) -> Row:
     return (settings.method, lr, *settings[3:])
-
-
-def slot_rows(slots: Sequence[Slot]) -> list[Row]:
-    code = DTYPE_CODE
-    return [
-        (
-            slot.layout.packed,
-            slot.index,
-            slot.origin,
-            slot.param.data_ptr(),
-            code[slot.param.dtype],
-            slot.grad.data_ptr(),
-            code[slot.grad.dtype],
-            slot.momentum.data_ptr(),
-            code[slot.momentum.dtype],
-            0 if slot.estimator is None else slot.estimator.data_ptr(),
-            0 if slot.residual is None else slot.residual.data_ptr(),
-            0 if slot.direction is None else slot.direction.data_ptr(),
-            0 if slot.second_moment is None else slot.second_moment.data_ptr(),
-            0 if slot.step is None else slot.step.data_ptr(),
-        )
-        for slot in slots
-    ]
-
-
-def stack_rows(stacks: Sequence[Tensor]) -> list[Row]:
-    return [(s.data_ptr(), DTYPE_CODE[s.dtype], *s.shape, *s.stride()[:2]) for s in stacks]
-
-
-def signs_rows(
-    values: Sequence[Tensor], bits: Sequence[Tensor], scales: Sequence[Tensor], keys: Sequence[int]
-) -> list[Row]:
-    return [
-        (v.data_ptr(), DTYPE_CODE[v.dtype], v.numel(), packed.data_ptr(), scale.data_ptr(), key)
-        for v, packed, scale, key in zip(values, bits, scales, keys, strict=True)
-    ]
 
 
 def mark_written(tensors: Sequence[Tensor]) -> None:

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import torch
 
+from rgkernels.backends import Backend
 from rgkernels.backends.staged import buckets
 from rgkernels.dispatch import backend_on
 from rgkernels.operands import FULL_SIZE, WRITTEN, Settings, Slot
@@ -25,9 +26,9 @@ def step(slots: Sequence[Slot], settings: Settings) -> None:
     for device, local in by_device.items():
         ready, strided = [], []
         for slot in local:
-            if not _is_dense(slot):
+            if not is_dense(slot):
                 slot = _in_memory_order(slot)
-                if not _is_dense(slot):
+                if not is_dense(slot):
                     strided.append(slot)
                     continue
             ready.append(slot)
@@ -36,6 +37,13 @@ def step(slots: Sequence[Slot], settings: Settings) -> None:
         for bucket in buckets(strided) if strided else ():
             with dense_slots(bucket) as copies:
                 backends[device].step(copies, settings)
+
+
+def step_dense(backend: Backend, slots: Sequence[Slot], settings: Settings) -> None:
+    """`step` for slots that are known to be dense, and all on one device that `backend` serves."""
+    if slots:
+        count_step(slots)
+        backend.step(slots, settings)
 
 
 def count_step(slots: Sequence[Slot]) -> None:
@@ -59,7 +67,7 @@ def dense_slots(slots: Sequence[Slot]) -> Iterator[list[Slot]]:
                 getattr(slot, name).copy_(getattr(copy, name))
 
 
-def _is_dense(slot: Slot) -> bool:
+def is_dense(slot: Slot) -> bool:
     return (
         slot.param.is_contiguous()
         and slot.grad.is_contiguous()

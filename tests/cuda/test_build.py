@@ -40,7 +40,7 @@ def test_the_module_needs_no_cuda_library_and_reports_a_failed_launch(module):
     assert "libcuda" not in libraries
     no_such_device = module.Queue(torch.cuda.device_count(), 0, None)
     with pytest.raises(RuntimeError, match="CUDA error"):
-        no_such_device.unpack_signs([(0, 0, 1, 0, 0, 0)])
+        no_such_device.unpack_signs([torch.zeros(1).byte()], [torch.ones(())], [torch.ones(1)])
 
 
 @pytest.mark.slow

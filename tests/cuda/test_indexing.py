@@ -139,6 +139,5 @@ def test_a_bounded_workspace_changes_no_bit(gpu, name, monkeypatch):
 
 
 def test_a_workspace_for_other_matrices_is_refused(emulated):
-    row = (0, 0, 1, 2, 2, 4, 2)
     with runtime.queue(emulated) as queue, pytest.raises(ValueError, match="other matrices"):
-        queue.narrow([row], (0, 0, b"", 1.0, 0.0))
+        queue.narrow([torch.ones(1, 2, 2)], (0, 0, b"", 1.0, 0.0))

@@ -1,13 +1,15 @@
 import copy
 import pickle
 import threading
+import weakref
 
 import pytest
 import torch
 from torch import nn
 
 from rgkernels import use_backend
-from rgkernels.optim import EF21MuonSign, Muon, NorMuon, SignSGD
+from rgkernels.ops import forms
+from rgkernels.optim import EF21MuonSign, Muon, NorMuon, SignSGD, tensors
 from tests.optim.stepping import (
     assert_same,
     every_method,
@@ -122,6 +124,13 @@ def _misshapen_count(param, state):
     state["step"] = state["step"].new_zeros(0)
 
 
+@pytest.fixture(params=["compiled", "python"])
+def _each_form_reader(request, monkeypatch):
+    if request.param == "python":
+        monkeypatch.setattr(forms, "extension", lambda: "it was not built")
+
+
+@pytest.mark.usefixtures("_each_form_reader")
 @pytest.mark.parametrize("victim", ["tall", "bias"])
 @pytest.mark.parametrize(
     ("spoil", "message"),
@@ -192,6 +201,7 @@ def test_a_back_end_that_cannot_run_changes_nothing(variable, value, steps, monk
     assert_same(snapshot(optimizer), before)
 
 
+@pytest.mark.usefixtures("_each_form_reader")
 @pytest.mark.parametrize("key", ["momentum_buffer", "second_momentum_buffer", "step"])
 @pytest.mark.parametrize(
     "convert",
@@ -203,6 +213,52 @@ def test_state_in_another_form_is_converted_and_not_misread(key, convert, device
     state = odd.state[params_of(odd)[0]]
     state[key] = convert(state[key])
     assert_same(snapshot(run(odd, [1])), snapshot(run(plain, [1])))
+
+
+@pytest.mark.usefixtures("_each_form_reader")
+@every_method
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_tensors_that_have_not_changed_are_not_checked_again(method, dtype, monkeypatch):
+    optimizer = run(mixed(method, dtype), [0])
+    monkeypatch.setattr(tensors, "check_memory", None)
+    run(optimizer, [1])
+    optimizer.state.clear()
+    with pytest.raises(TypeError, match="not callable"):
+        optimizer.step()
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda group: group["split"].reverse(),
+        lambda group: group.update(split=None),
+        lambda group: group.update(transposed=True),
+        lambda group: group.update(adjust_lr_fn="match_rms_adamw"),
+        lambda group: group.update(split=None, batch_dims=1),
+        lambda group: group["params"].reverse(),
+        lambda group: group["ns_coefficients"].reverse(),
+        lambda group: group["momentum"].mul_(0.5),
+    ],
+)
+def test_an_edited_group_steps_as_in_a_copy_that_remembers_nothing(edit):
+    params = parameters((6, 2, 3), (6, 3, 2), (6, 6, 1))
+    optimizer = Muon([{"params": params, "batch_dims": 0, "split": [2, 4]}])
+    optimizer.param_groups[0].update(
+        ns_steps=2, ns_coefficients=[(3, -4, 2), (2, -1.5, 0.5)], momentum=torch.tensor(0.9)
+    )
+    run(optimizer, [0, 1])
+    edit(optimizer.param_groups[0])
+    twin = copy.deepcopy(optimizer)
+    assert_same(snapshot(run(optimizer, [2])), snapshot(run(twin, [2])))
+
+
+def test_a_step_keeps_no_gradient_or_state_alive(device):
+    optimizer = run(mixed(EF21MuonSign, torch.bfloat16, device), [0, 1])
+    held = [weakref.ref(param.grad) for param in params_of(optimizer)]
+    held += [weakref.ref(entry) for state in optimizer.state.values() for entry in state.values()]
+    optimizer.zero_grad()
+    optimizer.state.clear()
+    assert all(reference() is None for reference in held)
 
 
 def test_a_complex_matrix_is_refused_with_the_fix():
@@ -231,6 +287,15 @@ def test_two_matrices_on_one_memory_are_refused():
     assert not optimizer.state
 
 
+def test_a_matrix_that_moves_onto_another_is_refused():
+    optimizer = run(Muon(zip(["first", "second"], parameters((4, 4), (4, 4)), strict=True)), [0, 1])
+    first, second = params_of(optimizer)
+    second.data = first.data
+    with pytest.raises(RuntimeError, match=r"'second'.*shares its memory"):
+        optimizer.step()
+
+
+@pytest.mark.usefixtures("_each_form_reader")
 def test_autograds_zeros_without_memory_count_as_zeros(device):
     lazy, plain = (run(mixed(Muon, device=device), [0]) for _ in range(2))
     lazy.zero_grad()

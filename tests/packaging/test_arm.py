@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from rgkernels.backends import fallback
-from rgkernels.backends.native import DTYPE_CODE
+from rgkernels.operands import COMPUTE_DTYPE
 from tests.accuracy import real_gradients, relative_error
 from tests.ops.slots import METHODS, copy_slot, make_settings, make_slot, tensors_of
 from tests.packaging.conftest import ROOT
@@ -53,7 +53,8 @@ def test_a_step_and_packing_match_the_fallback(program, name, dtype):
             tensor.zero_()
         slot.grad.copy_(gradient / gradient.abs().max())
         slot.layout = replace(slot.layout, scales=(1.0,))
-        arguments = [*gradient.shape, int(method.before), int(method.after), DTYPE_CODE[dtype]]
+        code = list(COMPUTE_DTYPE).index(dtype)
+        arguments = [*gradient.shape, int(method.before), int(method.after), code]
         given = slot.param.numpy().tobytes() + slot.grad.numpy().tobytes()
         output = bytearray(subprocess.check_output([*program, *map(str, arguments)], input=given))
 

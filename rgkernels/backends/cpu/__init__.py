@@ -14,16 +14,8 @@ from torch import Tensor
 from rgkernels.backends import fallback
 from rgkernels.backends.cpu.extension import kernels, unavailable
 from rgkernels.backends.cpu.trace_log import trace_log_correct, trace_log_normals, trace_log_project
-from rgkernels.backends.native import (
-    Row,
-    mark_written,
-    settings_row,
-    signs_rows,
-    slot_rows,
-    stack_rows,
-)
+from rgkernels.backends.native import Row, mark_written, settings_row
 from rgkernels.backends.staged import step_in_stages
-from rgkernels.backends.tally_rows import tally_rows
 from rgkernels.iteration import Iteration
 from rgkernels.operands import Settings, Slot
 
@@ -45,7 +37,7 @@ __all__ = [
 
 
 def prepare(slots: Sequence[Slot], settings: Settings) -> None:
-    kernels().prepare(slot_rows(slots), settings_row(settings, 0.0), torch.get_num_threads())
+    kernels().prepare(slots, settings_row(settings, 0.0), torch.get_num_threads())
 
 
 def polar(sources: Sequence[Tensor], targets: Sequence[Tensor], iteration: Iteration) -> None:
@@ -54,15 +46,16 @@ def polar(sources: Sequence[Tensor], targets: Sequence[Tensor], iteration: Itera
     for pair in zip(sources, targets, strict=True):
         (fast if _in_int16(pair[0], iteration) else precise).append(pair)
     if fast:
-        rows = (stack_rows(stacks) for stacks in zip(*fast, strict=True))
-        kernels().polar(*rows, _iteration_row(iteration), torch.get_num_threads())
+        kernels().polar(
+            *zip(*fast, strict=True), _iteration_row(iteration), torch.get_num_threads()
+        )
     if precise:
         fallback.polar([pair[0] for pair in precise], [pair[1] for pair in precise], iteration)
 
 
 def apply(slots: Sequence[Slot], settings: Settings) -> None:
     row = settings_row(settings, float(settings.lr))
-    kernels().apply(slot_rows(slots), row, torch.get_num_threads())
+    kernels().apply(slots, row, torch.get_num_threads())
     mark_written([slot.param for slot in slots])
 
 
@@ -76,13 +69,13 @@ def step(slots: Sequence[Slot], settings: Settings) -> None:
     if fused:
         row = settings_row(settings, float(settings.lr))
         mark_written([slot.param for slot in fused])
-        kernels().step(slot_rows(fused), row, _iteration_row(iteration), torch.get_num_threads())
+        kernels().step(fused, row, _iteration_row(iteration), torch.get_num_threads())
     if staged:
         step_in_stages(sys.modules[__name__], staged, settings)
 
 
 def ef21_update(estimators: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
-    kernels().ef21_update(stack_rows(estimators), stack_rows(targets), torch.get_num_threads())
+    kernels().ef21_update(estimators, targets, torch.get_num_threads())
     mark_written(estimators)
 
 
@@ -92,26 +85,25 @@ def pack_signs(
     scales: Sequence[Tensor],
     keys: Sequence[int],
 ) -> None:
-    kernels().pack_signs(signs_rows(sources, bits, scales, keys), torch.get_num_threads())
+    kernels().pack_signs(sources, bits, scales, keys, torch.get_num_threads())
 
 
 def unpack_signs(
     bits: Sequence[Tensor], scales: Sequence[Tensor], targets: Sequence[Tensor]
 ) -> None:
-    rows = signs_rows(targets, bits, scales, [0] * len(targets))
-    kernels().unpack_signs(rows, torch.get_num_threads())
+    kernels().unpack_signs(bits, scales, targets, torch.get_num_threads())
 
 
 def vote_signs(
     ballots: Sequence[Tensor], scales: Sequence[Tensor], bits: Sequence[Tensor], keys: Sequence[int]
 ) -> None:
-    kernels().vote_signs(tally_rows(ballots, scales, bits, keys), torch.get_num_threads())
+    kernels().vote_signs(ballots, scales, bits, keys, torch.get_num_threads())
 
 
 def add_signs(
     ballots: Sequence[Tensor], scales: Sequence[Tensor], targets: Sequence[Tensor]
 ) -> None:
-    kernels().add_signs(tally_rows(ballots, scales, targets), torch.get_num_threads())
+    kernels().add_signs(ballots, scales, targets, torch.get_num_threads())
 
 
 @lru_cache(maxsize=64)

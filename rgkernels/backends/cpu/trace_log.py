@@ -11,7 +11,6 @@ import torch
 from rgkernels.backends.cpu.extension import kernels
 from rgkernels.backends.fallback import trace_log as fallback
 from rgkernels.backends.native import mark_written
-from rgkernels.backends.trace_log_rows import layer_rows
 from rgkernels.operands import present
 from rgkernels.trace_log import Layer, Rule
 
@@ -21,7 +20,7 @@ def trace_log_normals(layers: Sequence[Layer], rule: Rule) -> None:
 
 
 def trace_log_project(layers: Sequence[Layer], rule: Rule) -> None:
-    kernels().trace_log_project(layer_rows(layers), rule.packed, torch.get_num_threads())
+    kernels().trace_log_project(layers, rule.packed, torch.get_num_threads())
     mark_written([present(layer.param) for layer in layers])
 
 
@@ -36,7 +35,7 @@ def _run_or_decline(layers: Sequence[Layer], rule: Rule) -> list[Layer]:
     routines, blas = _lapack()
     # The layers already run side by side, and BLAS's own threads would change the bits.
     with blas.limit(limits=1):
-        done = kernels().trace_log_run(layer_rows(layers), rule.packed, routines, threads)
+        done = kernels().trace_log_run(layers, rule.packed, routines, threads)
     return [layer for layer, finished in zip(layers, done, strict=True) if not finished]
 
 

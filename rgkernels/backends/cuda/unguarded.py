@@ -13,33 +13,23 @@ from rgkernels.backends.cuda.newton_schulz import Stack, iterate, iterate_worksp
 from rgkernels.backends.cuda.schedule import UNIT, growth
 from rgkernels.backends.cuda.workspace import Family, Item, Piece, Plan, Workspace, family_of, plans
 from rgkernels.backends.fallback.polar import unit_norm
-from rgkernels.backends.native import (
-    DTYPE_CODE,
-    Row,
-    mark_written,
-    settings_row,
-    signs_rows,
-    slot_rows,
-    stack_rows,
-)
-from rgkernels.backends.tally_rows import tally_rows
-from rgkernels.backends.trace_log_rows import layer_rows
+from rgkernels.backends.native import Row, mark_written, settings_row
 from rgkernels.iteration import Iteration
 from rgkernels.layout import Layout
-from rgkernels.operands import FULL_SIZE, Settings, Slot, present
+from rgkernels.operands import COMPUTE_DTYPE, FULL_SIZE, Settings, Slot, present
 from rgkernels.trace_log import Layer, Rule
 
 
 def prepare(slots: Sequence[Slot], settings: Settings) -> None:
     with runtime.queue(slots[0].param.device) as queue:
-        queue.prepare(slot_rows(slots), settings_row(settings, 0.0), None)
+        queue.prepare(slots, settings_row(settings, 0.0), None)
 
 
 def apply(slots: Sequence[Slot], settings: Settings) -> None:
     device = slots[0].param.device
     row, lr = _with_lr(settings, device)
     with runtime.queue(device) as queue:
-        queue.apply(slot_rows(slots), row, _array_row(lr), None)
+        queue.apply(slots, row, lr, None)
     mark_written([slot.param for slot in slots])
 
 
@@ -50,15 +40,15 @@ def step(slots: Sequence[Slot], settings: Settings) -> None:
     mark_written([slot.param for slot in slots])
     if not settings.method.polar:
         with runtime.queue(device) as queue:
-            queue.sign_step(slot_rows(slots), row, _array_row(lr))
+            queue.sign_step(slots, row, lr)
         return
     for plan in slot_plans(slots, settings.iteration):
-        rows = slot_rows([_members(slots[piece.item], piece) for piece in plan.pieces])
+        members = [_members(slots[piece.item], piece) for piece in plan.pieces]
         workspace = Workspace(plan, settings.iteration, device)
         with runtime.queue(device) as queue:
-            queue.prepare(rows, row, workspace.inputs())
+            queue.prepare(members, row, workspace.inputs())
             iterate_workspace(workspace)
-            queue.apply(rows, row, _array_row(lr), workspace.outputs())
+            queue.apply(members, row, lr, workspace.outputs())
         del workspace  # before the next is made
 
 
@@ -70,15 +60,15 @@ def polar(sources: Sequence[Tensor], targets: Sequence[Tensor], iteration: Itera
     for plan in stack_plans(sources, iteration):
         workspace = Workspace(plan, iteration, device)
         with runtime.queue(device) as queue:
-            queue.narrow(stack_rows(_pieces_of(sources, plan)), workspace.inputs())
+            queue.narrow(_pieces_of(sources, plan), workspace.inputs())
             iterate_workspace(workspace)
-            queue.widen(stack_rows(_pieces_of(targets, plan)), workspace.outputs())
+            queue.widen(_pieces_of(targets, plan), workspace.outputs())
         del workspace
 
 
 def ef21_update(estimators: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
     with runtime.queue(targets[0].device) as queue:
-        queue.ef21_update(stack_rows(estimators), stack_rows(targets))
+        queue.ef21_update(estimators, targets)
     mark_written(estimators)
 
 
@@ -89,34 +79,34 @@ def pack_signs(
     keys: Sequence[int],
 ) -> None:
     with runtime.queue(bits[0].device) as queue:
-        queue.pack_signs(signs_rows(sources, bits, scales, keys))
+        queue.pack_signs(sources, bits, scales, keys)
 
 
 def unpack_signs(
     bits: Sequence[Tensor], scales: Sequence[Tensor], targets: Sequence[Tensor]
 ) -> None:
     with runtime.queue(bits[0].device) as queue:
-        queue.unpack_signs(signs_rows(targets, bits, scales, [0] * len(targets)))
+        queue.unpack_signs(bits, scales, targets)
 
 
 def vote_signs(
     ballots: Sequence[Tensor], scales: Sequence[Tensor], bits: Sequence[Tensor], keys: Sequence[int]
 ) -> None:
     with runtime.queue(ballots[0].device) as queue:
-        queue.vote_signs(tally_rows(ballots, scales, bits, keys))
+        queue.vote_signs(ballots, scales, bits, keys)
 
 
 def add_signs(
     ballots: Sequence[Tensor], scales: Sequence[Tensor], targets: Sequence[Tensor]
 ) -> None:
     with runtime.queue(ballots[0].device) as queue:
-        queue.add_signs(tally_rows(ballots, scales, targets))
+        queue.add_signs(ballots, scales, targets)
     mark_written(targets)
 
 
 def trace_log_project(layers: Sequence[Layer], rule: Rule) -> None:
     with runtime.queue(layers[0].before.device) as queue:
-        queue.trace_log_project(layer_rows(layers), rule.packed)
+        queue.trace_log_project(layers, rule.packed)
     mark_written([present(layer.param) for layer in layers])
 
 
@@ -183,9 +173,5 @@ def _with_lr(settings: Settings, device: torch.device) -> tuple[Row, Tensor | No
     lr = settings.lr
     if not isinstance(lr, Tensor) or (lr.is_cpu and lr.device != device):
         return settings_row(settings, float(lr)), None
-    dtype = lr.dtype if lr.dtype in DTYPE_CODE else torch.float64
+    dtype = lr.dtype if lr.dtype in COMPUTE_DTYPE else torch.float64
     return settings_row(settings, 0.0), lr.to(device, dtype)
-
-
-def _array_row(tensor: Tensor | None) -> Row:
-    return (0, 0) if tensor is None else (tensor.data_ptr(), DTYPE_CODE[tensor.dtype])
