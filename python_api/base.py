@@ -203,9 +203,8 @@ class MatrixOptimizer(CheckpointedOptimizer):
 
     def _refuse_shared(self, slots: list[Slot]) -> None:
         """Raise if two of a back end's threads would write one matrix."""
-        params = [slot.param for slot in slots]
-        if (shared := find_shared(params)) is not None:
-            with self._blaming(slots[shared].index):
+        if (shared := find_shared(slots)) is not None:
+            with self._blaming(shared.index):
                 raise RuntimeError(
                     "it shares its memory with another parameter. Tie weights by giving both "
                     "layers the same Parameter"

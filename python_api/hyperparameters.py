@@ -4,12 +4,13 @@ import math
 from collections.abc import Sequence
 from functools import lru_cache
 from numbers import Integral
+from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from rgkernels.iteration import make_iteration
+from rgkernels.iteration import Iteration, make_iteration, plain_coefficients
 from rgkernels.layout import Layout, flat_layout, matrix_layout
 from rgkernels.operands import Method, Settings, Stage
 from rgkernels.scaling import Multiplier, multiplier
@@ -19,32 +20,62 @@ Group = dict[str, Any]
 LAYOUT_KEYS = ("batch_dims", "split", "transposed")
 
 
+# The keys that no scheduler moves, as `_fixed_settings` takes them after the coefficients.
+_fixed_options = itemgetter(
+    "ns_steps",
+    "eps",
+    "precision",
+    "decoupled_weight_decay",
+    "cautious_weight_decay",
+    "seed",
+    "adjust_lr_fn",
+)
+
+
 def group_settings(group: Group, method: Method) -> Settings:
     """Check the hyperparameters that `group` holds now; a scheduler may have changed any."""
     if group.get("maximize"):
         raise ValueError("maximize is not supported for matrices: negate the loss instead")
-    coupled, cautious = not group["decoupled_weight_decay"], bool(group["cautious_weight_decay"])
-    if coupled and cautious:
-        raise ValueError(
-            "cautious_weight_decay masks the decoupled decay, so it needs "
-            "decoupled_weight_decay=True"
-        )
-    if not isinstance(group["seed"], Integral):
-        raise ValueError(f"seed must be an integer, not {group['seed']!r}")
-    _multiplier(group["adjust_lr_fn"], method)
+    options = method, plain_coefficients(group["ns_coefficients"]), *_fixed_options(group)
+    try:
+        iteration, coupled, cautious, seed = _fixed_settings(*options)
+    except TypeError:  # an option cannot be hashed
+        iteration, coupled, cautious, seed = _fixed_settings.__wrapped__(*options)
     return Settings(
         method,
-        make_iteration(
-            group["ns_coefficients"], group["ns_steps"], group["eps"], group["precision"]
-        ),
+        iteration,
         check_rate(group["lr"]),
         check_amount("weight decay", group["weight_decay"]),
         check_fraction("momentum", group["momentum"]),
         bool(group["nesterov"]),
         coupled,
         cautious,
-        int(group["seed"]) % 2**64,
+        seed,
     )
+
+
+@lru_cache(maxsize=64, typed=True)
+def _fixed_settings(
+    method: Method,
+    coefficients: Any,
+    steps: int,
+    eps: float,
+    precision: str,
+    decoupled: bool,
+    cautious: bool,
+    seed: int,
+    rule: object,
+) -> tuple[Iteration, bool, bool, int]:
+    if cautious and not decoupled:
+        raise ValueError(
+            "cautious_weight_decay masks the decoupled decay, so it needs "
+            "decoupled_weight_decay=True"
+        )
+    if not isinstance(seed, Integral):
+        raise ValueError(f"seed must be an integer, not {seed!r}")
+    _multiplier(rule, method)
+    iteration = make_iteration(coefficients, steps, eps, precision)
+    return iteration, not decoupled, bool(cautious), int(seed) % 2**64
 
 
 def check_rate(lr: float | Tensor) -> float | Tensor:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from rgkernels.operands import COMPUTE_DTYPE
+from rgkernels.operands import COMPUTE_DTYPE, Slot
 from rgkernels.ops.checks import check_memory, has_own_storage
 
 
@@ -54,14 +54,14 @@ def check_matrix(param: Tensor, grad: Tensor) -> None:
     check_gradient(param, grad)
 
 
-def find_shared(tensors: Sequence[Tensor]) -> int | None:
-    """The position of a tensor that starts at the same address as an earlier one, if any does."""
-    addresses = [tensor.data_ptr() for tensor in tensors]
-    if len(set(addresses)) < len(addresses):
-        first: dict[tuple[torch.device, int], int] = {}
-        for position, (tensor, address) in enumerate(zip(tensors, addresses, strict=True)):
-            if address and first.setdefault((tensor.device, address), position) != position:
-                return position
+def find_shared(slots: Sequence[Slot]) -> Slot | None:
+    """A slot whose parameter starts at the same address as an earlier one's, if any does."""
+    if len({slot.param.data_ptr() for slot in slots}) < len(slots):
+        first: dict[tuple[torch.device, int], Slot] = {}
+        for slot in slots:
+            address = slot.param.data_ptr()
+            if address and first.setdefault((slot.param.device, address), slot) is not slot:
+                return slot
     return None
 
 

@@ -53,6 +53,7 @@ def load_backend(name: str) -> Backend:
     return cast(Backend, importlib.import_module(_MODULES[name]))
 
 
+@cache  # since torch formats the name anew at each read
 def device_kind(device: torch.device) -> str:
     """The name of the compiled back end that would serve `device`."""
     return device.type

@@ -49,7 +49,10 @@ def step_dense(backend: Backend, slots: Sequence[Slot], settings: Settings) -> N
 def count_step(slots: Sequence[Slot]) -> None:
     """Advance the counts that key the rounding of 16-bit parameters."""
     if counters := [slot.step for slot in slots if slot.step is not None]:
-        torch._foreach_add_(counters, 1)
+        if counters[0].is_cpu:  # where torch would make a tensor of the 1 for each of them
+            torch._foreach_add_(counters, counters[0].new_ones(()), alpha=1)
+        else:
+            torch._foreach_add_(counters, 1)
 
 
 @contextmanager

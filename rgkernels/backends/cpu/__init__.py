@@ -5,7 +5,7 @@ Their polar step multiplies in int16. Where more is asked for (float64, or a `pr
 """
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from functools import lru_cache
 
 import torch
@@ -17,7 +17,7 @@ from rgkernels.backends.cpu.trace_log import trace_log_correct, trace_log_normal
 from rgkernels.backends.native import Row, mark_written, settings_row
 from rgkernels.backends.staged import step_in_stages
 from rgkernels.iteration import Iteration
-from rgkernels.operands import Settings, Slot
+from rgkernels.operands import COMPUTE_DTYPE, Settings, Slot
 
 __all__ = [
     "add_signs",
@@ -44,7 +44,7 @@ def polar(sources: Sequence[Tensor], targets: Sequence[Tensor], iteration: Itera
     fast: list[tuple[Tensor, Tensor]] = []
     precise: list[tuple[Tensor, Tensor]] = []
     for pair in zip(sources, targets, strict=True):
-        (fast if _in_int16(pair[0], iteration) else precise).append(pair)
+        (fast if pair[0].dtype in _int16_dtypes(iteration) else precise).append(pair)
     if fast:
         kernels().polar(
             *zip(*fast, strict=True), _iteration_row(iteration), torch.get_num_threads()
@@ -61,11 +61,9 @@ def apply(slots: Sequence[Slot], settings: Settings) -> None:
 
 def step(slots: Sequence[Slot], settings: Settings) -> None:
     iteration = settings.iteration
-    fused: list[Slot] = []
-    staged: list[Slot] = []
-    for slot in slots:
-        fuses = not settings.method.polar or _in_int16(slot.param, iteration)
-        (fused if fuses else staged).append(slot)
+    dtypes = _int16_dtypes(iteration) if settings.method.polar else COMPUTE_DTYPE
+    staged = [slot for slot in slots if slot.param.dtype not in dtypes]
+    fused = [slot for slot in slots if slot.param.dtype in dtypes] if staged else slots
     if fused:
         row = settings_row(settings, float(settings.lr))
         mark_written([slot.param for slot in fused])
@@ -112,5 +110,6 @@ def _iteration_row(iteration: Iteration) -> Row:
     return iteration.segments(200), iteration.segments(1e9), iteration.margin, iteration.eps
 
 
-def _in_int16(tensor: Tensor, iteration: Iteration) -> bool:
-    return iteration.precision == "auto" and tensor.dtype is not torch.float64
+def _int16_dtypes(iteration: Iteration) -> Container[torch.dtype]:
+    """The dtypes whose polar stage the kernels take."""
+    return (torch.float32, torch.bfloat16, torch.float16) if iteration.precision == "auto" else ()
