@@ -84,7 +84,7 @@ def _choose(device: torch.device) -> str:
 
 def _check_name(name: str, source: str) -> None:
     if name not in _MODULES:
-        raise ValueError(f"{source} takes 'torch', 'cpu' or 'cuda', not {name!r}")
+        raise ValueError(f"{source} takes one of {', '.join(map(repr, _MODULES))}, not {name!r}")
 
 
 def _require(name: str, device: torch.device) -> None:

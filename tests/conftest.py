@@ -4,26 +4,27 @@ import torch
 import rgkernels
 from rgkernels.backends.cpu.extension import instruction_sets
 
+BACKENDS = ("torch", "cpu", "cuda")  # each but the first is named after its device type
 ISAS = ("avx512", "avx_vnni", "avx2", "portable")
 
 
 def _forced(name):
     """Forces back end `name`, and yields the device to put tensors on."""
-    if name == "cuda" and not torch.cuda.is_available():
-        pytest.skip("no CUDA device")
-    device = torch.device("cuda" if name == "cuda" else "cpu")
+    device = torch.device("cpu" if name == "torch" else name)
+    if not torch.get_device_module(device).is_available():
+        pytest.skip(f"no {name} device")
     with rgkernels.use_backend(name):
         assert rgkernels.backend_for(torch.empty(0, device=device)) == name
         yield device
 
 
-@pytest.fixture(params=["torch", "cpu", "cuda"])
+@pytest.fixture(params=BACKENDS)
 def device(request):
     """Runs the test on each back end."""
     yield from _forced(request.param)
 
 
-@pytest.fixture(params=["torch", *ISAS, "cuda"])
+@pytest.fixture(params=["torch", *ISAS, *BACKENDS[2:]])
 def kernel_device(request, monkeypatch):
     """Runs the test on each back end, and on each instruction set of the CPU's."""
     name = request.param
