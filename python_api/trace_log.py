@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, StateDict
 
+from rgkernels.optim.ranks import unscale_together
 from rgkernels.optim.trace_log_correction import correct_layers, layer_before, why_skipped
 from rgkernels.optim.trace_log_records import Entry, StepLog, Support
 from rgkernels.optim.trace_log_supports import Supports
@@ -132,7 +133,14 @@ class TraceLogRG(OptimizerWrapper):
         """A row for each layer and due step since the last call; the newest 50,000 at most."""
         return self._log.pop()
 
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """With local gradients, the ranks must skip an overflowed step together."""
+        return getattr(self.base, "gradients", None) == "local"
+
     def _step(self, closure: Closure) -> Any:
+        if hasattr(self, "found_inf") and not unscale_together(self, self.process_group):
+            return None
         number = self._clocks.step + 1
         if number > self.warmup_steps and number % self.apply_every_steps == 0:
             return self._due_step(number, closure)

@@ -51,3 +51,28 @@ def test_corrections_and_their_records_equal_those_of_one_process(on_ranks, rank
 @pytest.mark.slow
 def test_weightwatcher_gives_every_rank_the_ranks_of_one_process(on_ranks):
     on_ranks(3, _compare, None)
+
+
+def _scaled(group):
+    def wrapped():
+        weight = nn.Parameter(torch.randn(12, 9, generator=torch.Generator().manual_seed(0)))
+        base = optim.SignMuon([weight], lr=0.01, process_group=group, gradients="local")
+        opt = optim.TraceLogRG(base, {"weight": weight}, "tangent", watch_every_steps=None)
+        opt.set_supports({"weight": 4})
+        return weight, opt
+
+    (weight, opt), (plain, other) = wrapped(), wrapped()
+    scaler = torch.amp.GradScaler("cpu")
+    for step in range(3):
+        loss = (weight * models.gradient(weight, step, 0, group.rank())).sum()
+        scaler.scale(loss * (torch.inf if (step, group.rank()) == (1, 1) else 1)).backward()
+        scaler.step(opt)
+        scaler.update()
+        opt.zero_grad()
+    feed(other, [plain], [0, 2], group.rank())
+    assert_same([weight, opt.state[weight]], [plain, other.state[plain]])
+    assert [row["global_step"] for row in opt.pop_step_stats()] == [1, 2]
+
+
+def test_with_local_gradients_one_ranks_overflow_skips_the_step_on_all(on_ranks):
+    on_ranks(2, _scaled)
