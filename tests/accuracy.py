@@ -75,6 +75,21 @@ def degenerate_matrices(rows, cols):
     }
 
 
+def spiked_matrix(rows, cols, spikes, bulk=0.0041):
+    """A few large singular values over many small ones, as in a noisy gradient, with norm 1.
+
+    The default schedule takes 0.0041 to its very peak, so there any error shows as an overshoot.
+    """
+    size = min(rows, cols)
+    values = torch.full((size,), bulk)
+    values[: size // 3] = 0.02
+    spikes = torch.tensor(spikes, dtype=torch.float32)
+    rest = values[len(spikes) :].square().sum()
+    values[: len(spikes)] = spikes / spikes.norm() * (1 - rest).sqrt()
+    left, right = (torch.linalg.qr(torch.randn(n, size)).Q for n in (rows, cols))
+    return left * values @ right.T
+
+
 def digits():
     """scikit-learn's 1,797 images of 8 x 8, in [0, 1], and their labels."""
     images, labels = load_digits(return_X_y=True)

@@ -11,10 +11,22 @@ using namespace rg;
 
 using Slots = Kernels::Matrices;
 using Layers = Kernels::Layers;
-using IterationRow = std::tuple<std::vector<Run>, std::vector<Run>, double, double>;
+using IterationRow = std::tuple<std::array<std::string_view, 4>, double, double>;
+
+static Plan read_plan(std::string_view bytes) {
+  Plan plan(bytes.size() / sizeof(Factor));
+  bytes.copy(reinterpret_cast<char*>(plan.data()), bytes.size());
+  return plan;
+}
 
 static Iteration read_iteration(const IterationRow& row) {
-  return {std::get<0>(row), std::get<1>(row), std::get<2>(row), std::get<3>(row)};
+  const auto& [plans, margin, eps] = row;
+  return {read_plan(plans[0]),
+          read_plan(plans[1]),
+          read_plan(plans[2]),
+          read_plan(plans[3]),
+          margin,
+          eps};
 }
 
 PYBIND11_MODULE(_cpu, module) {

@@ -13,11 +13,22 @@
 
 namespace rg {
 
+// rgkernels/backends/cpu/plan.py and pairs.py explain these, and make them.
 using Step = std::array<double, 3>;
-using Run = std::vector<Step>;  // the steps between two restarts of the Gram form
+struct Pair {
+  double t, b[4], u[4], v[4], p[2];
+};
+enum class Restart : int32_t { kNever, kIfNeeded, kAlways };
+struct Factor {
+  Restart restart;
+  int32_t paired;
+  Step step;
+  Pair pair;
+};
+using Plan = std::vector<Factor>;
 
 struct Iteration {
-  std::vector<Run> int16_runs, float64_runs;  // the same steps, cut for either precision
+  Plan square, oblong, elongated, thin;  // the same steps, for each kind of shape
   double margin, eps;
 };
 

@@ -1,11 +1,18 @@
 // Runs the portable kernels without Python, so that an emulator can. It reads the weights and the
-// gradient of one matrix, takes a step, and writes the weights and the signs of the gradient.
+// gradient of one matrix and the plans, takes a step, and writes the weights and the signs of the
+// gradient.
 #include <cstdio>
 #include <cstdlib>
 
 #include "cpu/kernels.h"
 
 using namespace rg;
+
+Plan read_plan() {
+  Plan plan(std::getchar());
+  if (std::fread(plan.data(), sizeof(Factor), plan.size(), stdin) != plan.size()) std::exit(1);
+  return plan;
+}
 
 int main(int, char** argv) {
   Matrix matrix{};
@@ -31,9 +38,8 @@ int main(int, char** argv) {
   matrix.step = &step;
 
   const Kernels& kernels = *instruction_sets().back().kernels;
-  const Step quintic{3.4445, -4.775, 2.0315};
-  const std::vector<Run> runs = {Run(3, quintic), Run(2, quintic)};
-  kernels.step({matrix}, settings, {runs, runs, 1, 1e-7}, 3);
+  const Iteration iteration{read_plan(), read_plan(), read_plan(), read_plan(), 1, 1e-7};
+  kernels.step({matrix}, settings, iteration, 3);
   std::vector<uint8_t> bits((size + 7) / 8);
   float scale;
   kernels.pack_signs({{matrix.grad, size, bits.data(), &scale, 5}}, 3);

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from rgkernels.backends import fallback
+from rgkernels.backends.cpu.plan import plans
 from rgkernels.operands import COMPUTE_DTYPE
 from tests.accuracy import real_gradients, relative_error
 from tests.ops.slots import METHODS, copy_slot, make_settings, make_slot, tensors_of
@@ -45,7 +46,7 @@ def program(tmp_path_factory):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_a_step_and_packing_match_the_fallback(program, name, dtype):
     method = METHODS[name]
-    shapes = [(1, 1), (3, 50), (5, 5), (37, 21), (33, 1100), (130, 127)]
+    shapes = [(1, 1), (3, 50), (5, 5), (37, 21), (33, 1100), (130, 127), (64, 200)]
     gradients = [torch.randn(shape) for shape in shapes] + real_gradients()[5:8]
     for gradient in gradients:
         slot = make_slot(gradient.shape, method, dtype)
@@ -56,6 +57,8 @@ def test_a_step_and_packing_match_the_fallback(program, name, dtype):
         code = list(COMPUTE_DTYPE).index(dtype)
         arguments = [*gradient.shape, int(method.before), int(method.after), code]
         given = slot.param.numpy().tobytes() + slot.grad.numpy().tobytes()
+        for plan in plans(make_settings(method).iteration):
+            given += bytes([len(plan)]) + b"".join(factor.packed() for factor in plan)
         output = bytearray(subprocess.check_output([*program, *map(str, arguments)], input=given))
 
         exact = copy_slot(slot, dtype=torch.float64)

@@ -5,7 +5,7 @@
 // at twice float32's rate, and makes every sum exact.
 #pragma once
 
-#include "cpu/kernels/sweep.h"
+#include "cpu/kernels/blocks.h"
 
 namespace rg::RG_ISA {
 
@@ -45,19 +45,19 @@ struct Packed {
   int64_t panel_words() const { return (2 + chunk_depth() / 2) * kLanes; }
   int64_t words() const { return chunks() * panels() * panel_words(); }
   uint32_t* chunk_start(int64_t chunk) const { return memory + chunk * panels() * panel_words(); }
+
+  // In proportion to the rounding error: the operand's norm, or up to 2.8 times that where single
+  // entries set the scales.
+  double coarseness() const;
 };
 
 RG_INLINE Panel panel_at(uint32_t* start) {
   return {reinterpret_cast<float*>(start), start + kLanes, start + 2 * kLanes};
 }
 
-enum class Lines {
-  kRows,
-  kColumns,
-  kSymmetric,  // only the blocks on and below the diagonal are stored
-};
+enum class Lines { kRows, kColumns };
 
-// Fills `packed` from `source`, whose memory is padded with zeros to whole blocks of kLanes.
-void pack(Team& team, View<float> source, Lines lines, const Packed& packed);
+// Fills `packed` from `source`, whose padding is zero.
+void pack(Team& team, Blocks source, Lines lines, const Packed& packed);
 
 }  // namespace rg::RG_ISA

@@ -1,11 +1,11 @@
 // Newton-Schulz in the Gram form (Dao AI Lab, 2026). With R = X X^T on the shorter side, a step is
-// H = a + bR + cR^2, Q <- QH, R <- HRH; after a run of steps, X <- QX. All but that last product
-// are small and symmetric. A run of one step is the plain iteration.
+// H = a + bR + cR^2, Q <- QH, R <- HRH. A restart applies X <- QX and forms R anew; all other
+// products are small and symmetric. rgkernels/backends/cpu/plan.py decides where restarts go.
 #include "cpu/kernels/polar.h"
 
 #include <cmath>
 
-#include "cpu/kernels/product.h"
+#include "cpu/kernels/symmetric.h"
 #include "cpu/kernels/thin.h"
 
 namespace rg::RG_ISA {
@@ -27,45 +27,16 @@ void clear_padding(View<float> x) {
   std::fill(x.at(x.rows, 0), x.at(round_up(x.rows, kLanes), 0), 0.0f);
 }
 
-// The diagonal is kept apart, in float32: it is often far larger than the rest of its row, and
-// would take most of int16's range.
-struct Symmetric {
-  View<float> rest;
-  float* diagonal;
-  Packed packed;
-
-  Symmetric(Arena& arena, int64_t size)
-      : rest(take_padded(arena, size, size)),
-        diagonal(arena.take<float>(round_up(size, kLanes))),
-        packed{nullptr, size, size} {
-    packed.memory = arena.take<uint32_t>(packed.words());
-  }
-
-  // After a product has filled `rest`: moves its diagonal out, plus extra(i), and packs it.
-  template <class Extra>
-  void finish(Team& team, const Extra& extra) {
-    for (int64_t i = 0; i < rest.rows; ++i)
-      diagonal[i] = std::exchange(*rest.at(i, i), 0) + extra(i);
-    std::fill(diagonal + rest.rows, diagonal + round_up(rest.rows, kLanes), 0.0f);
-    for (int64_t i = rest.rows; i < round_up(rest.rows, kLanes); ++i) {
-      std::fill_n(rest.at(i, 0), round_up(rest.rows, kLanes), 0.0f);
-    }
-    pack(team, rest, Lines::kSymmetric, packed);
-  }
-
-  // this = alpha x y + beta y + gamma, for x and y that commute. Either may be this.
-  void assign(Team& team, const Symmetric& x, const Symmetric& y, float alpha = 1, float beta = 0,
-              float gamma = 0) {
-    multiply(team, {rest,
-                    x.packed,
-                    y.packed,
-                    alpha,
-                    true,
-                    {y.rest.data, x.diagonal, beta},
-                    {x.rest.data, y.diagonal}});
-    finish(team, [&](int64_t i) { return (alpha * x.diagonal[i] + beta) * y.diagonal[i] + gamma; });
-  }
-};
+// The guard on going without a restart. docs/architecture.md gives the measurements behind it.
+// From this aspect ratio r, the 3r - 7 small products that it saves are worth the attempt.
+constexpr double kElongated = 2.5;
+// R's coarseness is near 1 where one direction holds most of X. Such an X would fail anyway.
+constexpr double kTooCoarse = 0.9;
+// Above this the first products that update R, whose errors grow the most, are taken both ways.
+constexpr double kCoarse = 0.2;
+constexpr int kCarefulProducts = 3;
+// The error that is left has a bounded norm, so it is small beside an X whose |X|^2 reaches this.
+constexpr double kTrustedEnergy = 25;
 
 class GramIteration {
  public:
@@ -77,20 +48,28 @@ class GramIteration {
         slab_(slab_length(size_, length_)),
         r_(arena, size_),
         h_(arena, size_),
+        t_(arena, size_),
         q_(is_oblong() ? Symmetric(arena, size_) : h_),
         slab_memory_(arena.take<uint32_t>(slab_words())) {}
 
   // `scale` is a factor of x that has not been applied yet.
-  void run(Team& team, const std::vector<Run>& runs, float scale) {
+  void run(Team& team, const Iteration& iteration, float scale) {
     clear_padding(x_);
-    for (const Run& run : runs) {
-      const size_t length = is_oblong() ? run.size() : 1;
-      for (size_t first = 0; first < run.size(); first += length, scale = 1) {
-        form_gram(team, scale * scale);
-        form_factor(team, &run[first], length);
-        apply_factor(team, scale);
+    for (Symmetric* matrix : {&r_, &h_, &t_, &q_}) matrix->clear_padding();
+    form_gram(team, scale * scale);
+    const Symmetric* last = nullptr;  // the factor that R has not taken yet
+    for (const Factor& factor : choose_plan(iteration)) {
+      if (last && !goes_on(team, *last, factor.restart)) {
+        apply_product(team, std::exchange(scale, 1));
+        form_gram(team, 1);
+        last = nullptr;
       }
+      Symmetric& h = last ? h_ : q_;
+      factor.paired ? form_pair(team, factor.pair, h) : form_step(team, factor.step, h);
+      if (last) q_.assign_product(team, q_, h);
+      last = &h;
     }
+    apply_product(team, scale);
   }
 
  private:
@@ -110,6 +89,15 @@ class GramIteration {
   // Near square, a longer run saves no arithmetic.
   bool is_oblong() const { return 8 * length_ > 9 * size_; }
 
+  const Plan& choose_plan(const Iteration& iteration) {
+    if (!is_oblong()) return iteration.square;
+    if (length_ < kElongated * size_ || iteration.elongated.empty()) return iteration.oblong;
+    const double coarseness = r_.packed.coarseness();
+    if (!(coarseness < kTooCoarse)) return iteration.oblong;
+    careful_products_ = coarseness > kCoarse ? kCarefulProducts : 0;
+    return iteration.elongated;
+  }
+
   View<float> slab_at(int64_t first) const {
     const int64_t length = std::min(slab_, length_ - first);
     return wide_ ? x_.block(0, first, size_, length) : x_.block(first, 0, length, size_);
@@ -120,41 +108,54 @@ class GramIteration {
       const View<float> slab = slab_at(first);
       const Packed lines{slab_memory_, size_, wide_ ? slab.cols : slab.rows};
       pack(team, slab, wide_ ? Lines::kRows : Lines::kColumns, lines);
-      const Addend so_far{first ? r_.rest.data : nullptr, nullptr, 1};
-      multiply(team, {r_.rest, lines, lines, alpha, true, so_far});
+      const Addend so_far{first ? r_.rest.data : nullptr, 1};
+      multiply(team, {r_.rest, lines, lines, alpha, {so_far}});
     }
-    r_.finish(team, [](int64_t) { return 0.0f; });
+    r_.finish(team);
   }
 
-  void form_factor(Team& team, const Step* steps, size_t count) {
-    for (size_t step = 0; step < count; ++step) {
-      const auto [a, b, c] = steps[step];
-      Symmetric& factor = step == 0 ? q_ : h_;
-      factor.assign(team, r_, r_, float(c), float(b), float(a));
-      if (step > 0) q_.assign(team, q_, factor);
-      if (step + 1 < count) {
-        r_.assign(team, r_, factor);
-        r_.assign(team, factor, r_);
-      }
-    }
+  // Whether R can take the factor h, and then serve the next with no restart.
+  bool goes_on(Team& team, const Symmetric& h, Restart restart) {
+    if (restart == Restart::kAlways) return false;
+    r_.assign_product(team, r_, h, careful_products_-- > 0);
+    r_.assign_product(team, h, r_, careful_products_-- > 0);
+    return restart == Restart::kNever || r_.trace() >= kTrustedEnergy;
   }
 
-  void apply_factor(Team& team, float alpha) {
+  void form_step(Team& team, const Step& step, Symmetric& h) {
+    const auto [a, b, c] = step;
+    h.assign(team, {c, r_, r_, {{r_, b}}, a});
+  }
+
+  // rgkernels/backends/cpu/pairs.py has the formulas. U takes B's place, and V takes R's.
+  void form_pair(Team& team, const Pair& pair, Symmetric& h) {
+    const auto &b = pair.b, &u = pair.u, &v = pair.v;
+    t_.assign(team, {1, r_, r_, {{r_, pair.t}}});
+    h.assign(team, {b[0], t_, r_, {{t_, b[1]}, {r_, b[2]}}, b[3]});
+    h.assign(team, {1, h, h, {{h, u[0], v[0]}, {t_, u[1], v[1]}, {r_, u[2], v[2]}}, u[3], v[3]},
+             &r_);
+    h.assign(team, {1, h, r_, {{t_, pair.p[0]}}, pair.p[1]});
+  }
+
+  void apply_product(Team& team, float alpha) {
     for (int64_t first = 0; first < length_; first += slab_) {
       const View<float> slab = slab_at(first);
       const Packed lines{slab_memory_, wide_ ? slab.cols : slab.rows, size_};
       pack(team, slab, wide_ ? Lines::kColumns : Lines::kRows, lines);
-      const Addend diagonal{slab.data, q_.diagonal};
-      multiply(team, wide_ ? Product{slab, q_.packed, lines, alpha, false, diagonal}
-                           : Product{slab, lines, q_.packed, alpha, false, {}, diagonal});
+      if (wide_) {
+        multiply(team, {slab, q_.packed, lines, alpha, {{slab.data, 0, q_.diagonal}}});
+      } else {
+        multiply(team, {slab, lines, q_.packed, alpha, {{slab.data, 0, nullptr, q_.diagonal}}});
+      }
     }
   }
 
   View<float> x_;
   bool wide_;
   int64_t size_, length_, slab_;
-  Symmetric r_, h_, q_;
+  Symmetric r_, h_, t_, q_;
   uint32_t* slab_memory_;
+  int careful_products_ = 0;
 };
 
 bool is_thin(int64_t rows, int64_t cols) { return std::min(rows, cols) <= kMaxThin; }
@@ -177,20 +178,20 @@ Job polar_job(int64_t rows, int64_t cols) {
 
 void polar_in_place(Team& team, Arena arena, View<float> x, double energy,
                     const Iteration& iteration) {
-  const bool thin = is_thin(x.rows, x.cols);
-  const std::vector<Run>& runs = thin ? iteration.float64_runs : iteration.int16_runs;
+  const bool no_steps = iteration.square.empty();
   const double norm = std::sqrt(energy);
   const double divisor = std::max(norm, iteration.eps) * iteration.margin;
   double scale = !std::isfinite(norm) ? NAN : norm > 0 ? 1 / divisor : 1;
   // The scale rides on the first products, unless the squares of x would leave float32's range.
-  if (runs.empty() || !(1e-6 < scale && scale < 1e6)) {
+  if (no_steps || !(1e-6 < scale && scale < 1e6)) {
     const float root = float(std::sqrt(std::exchange(scale, 1)));  // the scale itself may not fit
     sweep<float>(team, x.rows, x.cols, [=](int64_t row, int64_t col, int count, auto&) RG_LAMBDA {
       store(x.at(row, col), load(x.at(row, col), count) * root * root, count);
     });
   }
-  if (thin) return thin_polar(team, x, runs, scale);
-  GramIteration(arena, x).run(team, runs, float(scale));
+  if (no_steps) return;
+  if (is_thin(x.rows, x.cols)) return thin_polar(team, x, iteration.thin, scale);
+  GramIteration(arena, x).run(team, iteration, float(scale));
 }
 
 void polar(Kernels::Views sources, Kernels::Views targets, const Iteration& iteration,

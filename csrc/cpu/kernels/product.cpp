@@ -13,12 +13,10 @@ constexpr int64_t kPrefetchPairs = 100;
 
 // One chunk of a product, flattened for the inner loops.
 struct Pass {
-  float* out;
-  int64_t stride, pairs;
+  Product product;
+  int64_t pairs;
   uint32_t *left, *right;
   int64_t left_words, right_words;
-  float alpha;
-  Addend by_row, by_column;
 };
 
 template <int Width>
@@ -52,26 +50,101 @@ RG_INLINE void add_two_pairs(Sums<Width>& sums, const uint32_t* left, const uint
   }
 }
 
-// The epilogue's lines are a row apart, and the hardware would not fetch them in time.
-RG_INLINE void prefetch_tile(const float* corner, int64_t stride) {
-  RG_UNROLL for (int i = 0; i < kTileRows; ++i) {
-    RG_UNROLL for (int j = 0; j < 2 * kLanes; j += 16)
-        __builtin_prefetch(corner + i * stride + j, 0, 2);
+// Where a tile lies in any matrix that is laid out as the output.
+template <int Width>
+struct Place {
+  int64_t corner, across, stride;
+
+  RG_INLINE Place(const Blocks& out, int64_t row, int64_t col)
+      : corner(out.offset(row, col)),
+        across(out.offset(row, col + kLanes) - corner),
+        stride(out.stride) {}
+
+  // Calls visit(i, j, address) for each of the tile's vectors.
+  template <class T, class Visit>
+  RG_INLINE void for_each(T* matrix, const Visit& visit) const {
+    matrix += corner;
+    RG_UNROLL for (int i = 0; i < kTileRows; ++i) {
+      T* const row = next_row(matrix, stride);
+      RG_UNROLL for (int j = 0; j < Width; ++j) visit(i, j, row + j * across);
+    }
+  }
+};
+
+template <int Width>
+using Tile = Floats[kTileRows][Width];
+
+template <int Width>
+RG_INLINE void add_scaled(Tile<Width>& tile, Place<Width> place, const float* matrix,
+                          float weight) {
+  place.for_each(matrix, [&](int i, int j, const float* from)
+                             RG_LAMBDA { tile[i][j] += weight * load(from); });
+}
+
+template <int Width>
+RG_INLINE void add_addend(Tile<Width>& tile, Place<Width> place, const Addend& addend, float alpha,
+                          int64_t row, int64_t col) {
+  float weight = addend.weight;
+  if (const float* by_row = addend.by_row) {
+    place.for_each(addend.entries, [&](int i, int j, const float* from) RG_LAMBDA {
+      tile[i][j] += (weight + alpha * broadcast(by_row[row + i])) * load(from);
+    });
+    weight = 0;
+  }
+  if (const float* by_column = addend.by_column) {
+    Floats weights[Width];
+    RG_UNROLL for (int j = 0; j < Width; ++j) {
+      weights[j] = weight + alpha * load(by_column + col + j * kLanes);
+    }
+    place.for_each(addend.entries, [&](int i, int j, const float* from)
+                                       RG_LAMBDA { tile[i][j] += weights[j] * load(from); });
+  } else if (weight != 0) {
+    add_scaled(tile, place, addend.entries, weight);
+  }
+}
+
+// Adds the addends to `tile` and stores it.
+template <int Width>
+RG_INLINE void finish_tile(Tile<Width>& tile, const Product& product, int64_t row, int64_t col) {
+  const Place<Width> place(product.out, row, col);
+  const auto save = [&](float* matrix) RG_LAMBDA {
+    place.for_each(matrix, [&](int i, int j, float* to) RG_LAMBDA { store(to, tile[i][j]); });
+  };
+  _Pragma("GCC unroll 1") for (const Addend& addend : product.addends) {
+    if (!addend.entries) break;
+    add_addend(tile, place, addend, product.alpha, row, col);
+  }
+  if (!product.twin) return save(product.out.data);
+
+  // Either output may be an addend, so neither is written until both are known.
+  Tile<Width> first;
+  RG_UNROLL for (int i = 0; i < kTileRows * Width; ++i) first[i / Width][i % Width] =
+      tile[i / Width][i % Width];
+  _Pragma("GCC unroll 1") for (const Addend& addend : product.addends) {
+    if (addend.entries) add_scaled(tile, place, addend.entries, addend.twin_change);
+  }
+  save(product.twin);
+  place.for_each(product.out.data,
+                 [&](int i, int j, float* to) RG_LAMBDA { store(to, first[i][j]); });
+}
+
+// The hardware would not fetch the epilogue's lines in time.
+template <int Width>
+RG_INLINE void prefetch_tile(const Product& product, int64_t row, int64_t col) {
+  const Place<Width> place(product.out, row, col);
+  const auto fetch = [](int, int, const float* line) RG_LAMBDA { __builtin_prefetch(line, 0, 2); };
+  place.for_each(product.out.data, fetch);
+  _Pragma("GCC unroll 1") for (const Addend& addend : product.addends) {
+    if (addend.entries && addend.entries != product.out.data) place.for_each(addend.entries, fetch);
   }
 }
 
 template <int Width, bool Winograd>
 __attribute__((noinline)) void multiply_tile(const Pass& pass, int64_t row, int64_t col) {
-  const int64_t lane = row % kLanes, right_words = pass.right_words;
-  const Panel rows = panel_at(pass.left + row / kLanes * pass.left_words);
-  const Panel cols = panel_at(pass.right + col / kLanes * right_words);
-
-  const int64_t stride = pass.stride, corner = row * stride + col;
-  if (pass.pairs >= kPrefetchPairs) {
-    prefetch_tile(pass.out + corner, stride);
-    if (pass.by_row.entries) prefetch_tile(pass.by_row.entries + corner, stride);
-    if (pass.by_column.entries) prefetch_tile(pass.by_column.entries + corner, stride);
-  }
+  const int64_t lane = uint64_t(row) % kLanes, right_words = pass.right_words;
+  const Panel rows = panel_at(pass.left + uint64_t(row) / kLanes * pass.left_words);
+  const Panel cols = panel_at(pass.right + uint64_t(col) / kLanes * right_words);
+  if (pass.pairs >= kPrefetchPairs) prefetch_tile<Width>(pass.product, row, col);
 
   Sums<Width> sums;
   RG_UNROLL for (int i = 0; i < kTileRows; ++i) {
@@ -90,42 +163,23 @@ __attribute__((noinline)) void multiply_tile(const Pass& pass, int64_t row, int6
     add_one_pair<Width>(sums, left, right, right_words);
   }
 
-  const float alpha = pass.alpha;
-  Floats tile[kTileRows][Width];
+  Tile<Width> tile;
   RG_UNROLL for (int j = 0; j < Width; ++j) {
-    const Floats units = alpha * load(cols.unit + j * right_words);
+    const Floats units = pass.product.alpha * load(cols.unit + j * right_words);
     RG_UNROLL for (int i = 0; i < kTileRows; ++i) {
       tile[i][j] = __builtin_convertvector(Ints(sums[i][j]), Floats) * units * rows.unit[lane + i];
     }
   }
-  if (const Addend addend = pass.by_row; addend.entries) {
-    RG_UNROLL for (int i = 0; i < kTileRows; ++i) {
-      const float weight = addend.constant + (addend.weights ? alpha * addend.weights[row + i] : 0);
-      RG_UNROLL for (int j = 0; j < Width; ++j) {
-        tile[i][j] += weight * load(addend.entries + corner + i * stride + j * kLanes);
-      }
-    }
-  }
-  if (const Addend addend = pass.by_column; addend.entries) {
-    RG_UNROLL for (int j = 0; j < Width; ++j) {
-      const Floats weights = addend.constant + alpha * load(addend.weights + col + j * kLanes);
-      RG_UNROLL for (int i = 0; i < kTileRows; ++i) {
-        tile[i][j] += weights * load(addend.entries + corner + i * stride + j * kLanes);
-      }
-    }
-  }
-  float* out = pass.out + corner;
-  RG_UNROLL for (int i = 0; i < kTileRows; ++i) {
-    RG_UNROLL for (int j = 0; j < Width; ++j) store(out + i * stride + j * kLanes, tile[i][j]);
-  }
+  finish_tile(tile, pass.product, row, col);
 }
 
 template <bool Winograd>
-void multiply_chunk(Team& team, const Product& product, const Pass& pass) {
-  const int64_t rows = product.out.rows, cols = product.out.cols;
+void multiply_chunk(Team& team, const Pass& pass) {
+  const int64_t rows = pass.product.out.rows, cols = pass.product.out.cols;
+  const bool lower = pass.product.out.symmetric;
   const int64_t height = std::min(kMaxTaskRows, round_up(ceil_div(rows, 4), kTaskCols));
   const auto tasks_across = [&](int64_t top) {
-    return ceil_div(product.lower ? std::min(rows, top + height) : cols, kTaskCols);
+    return ceil_div(lower ? std::min(rows, top + height) : cols, kTaskCols);
   };
   int64_t tasks = 0;
   for (int64_t top = 0; top < rows; top += height) tasks += tasks_across(top);
@@ -135,8 +189,8 @@ void multiply_chunk(Team& team, const Product& product, const Pass& pass) {
     const int64_t bottom = std::min(rows, top + height);
     const int64_t left = task * kTaskCols, right = std::min(cols, left + kTaskCols);
     for (int64_t col = left; col < right; col += 2 * kLanes) {
-      for (int64_t row = product.lower ? std::max(top, col) : top; row < bottom; row += kTileRows) {
-        if (col + kLanes >= cols || (product.lower && col + kLanes > row)) {
+      for (int64_t row = lower ? std::max(top, col) : top; row < bottom; row += kTileRows) {
+        if (col + kLanes >= cols || (lower && col + kLanes > row)) {
           multiply_tile<1, Winograd>(pass, row, col);
         } else {
           multiply_tile<2, Winograd>(pass, row, col);
@@ -150,23 +204,16 @@ void multiply_chunk(Team& team, const Product& product, const Pass& pass) {
 
 void multiply(Team& team, const Product& product) {
   const Packed &left = product.left, &right = product.right;
+  Product later{product.out, left, right, product.alpha, {{product.out.data, 1}}, product.twin};
+  if (product.twin) {
+    later.addends[0].twin_change = -1;
+    later.addends[1] = {product.twin, 0, nullptr, nullptr, 1};
+  }
   for (int64_t chunk = 0; chunk < left.chunks(); ++chunk) {
-    const Addend so_far{product.out.data, nullptr, 1};
-    const Pass pass{product.out.data,
-                    product.out.stride,
-                    ceil_div(left.depth_of(chunk), 2),
-                    left.chunk_start(chunk),
-                    right.chunk_start(chunk),
-                    left.panel_words(),
-                    right.panel_words(),
-                    product.alpha,
-                    chunk == 0 ? product.by_row : so_far,
-                    chunk == 0 ? product.by_column : Addend{}};
-    if (uses_winograd()) {
-      multiply_chunk<true>(team, product, pass);
-    } else {
-      multiply_chunk<false>(team, product, pass);
-    }
+    const Pass pass{chunk == 0 ? product : later, ceil_div(left.depth_of(chunk), 2),
+                    left.chunk_start(chunk),      right.chunk_start(chunk),
+                    left.panel_words(),           right.panel_words()};
+    uses_winograd() ? multiply_chunk<true>(team, pass) : multiply_chunk<false>(team, pass);
   }
 }
 

@@ -5,21 +5,24 @@
 
 namespace rg::RG_ISA {
 
-// A float32 matrix with the output's shape and stride, scaled line by line and added to it.
+// A float32 matrix that is laid out as the output is, and may be the output. Its entry (i, j) is
+// added times weight + alpha (by_row[i] + by_column[j]), where null counts as zeros.
 struct Addend {
   const float* entries = nullptr;
-  const float* weights = nullptr;  // taken times alpha, plus `constant`; null counts as zeros
-  float constant = 0;
+  float weight = 0;
+  const float *by_row = nullptr, *by_column = nullptr;
+  float twin_change = 0;  // to the weight, for the twin
 };
 
-// out[i][j] = alpha <left line i, right line j> + by_row[i][j] w(i) + by_column[i][j] w(j).
-// The addends may be `out` itself.
+constexpr int kMaxAddends = 3;
+
+// out[i][j] = alpha <left line i, right line j> + the addends, of which the unused come last.
 struct Product {
-  View<float> out;  // padded to whole blocks of kLanes
+  Blocks out;
   Packed left, right;
   float alpha = 1;
-  bool lower = false;  // only the blocks on and below the diagonal
-  Addend by_row = {}, by_column = {};
+  Addend addends[kMaxAddends] = {};
+  float* twin = nullptr;  // a second output of the same sums, which may be an addend too
 };
 
 void multiply(Team& team, const Product& product);

@@ -141,12 +141,14 @@ RG_INLINE void add_pair_products(Words& sum, Words x, Words y) {
 #endif
 }
 
-// The low 16 bits of x, with those of y above them.
-RG_INLINE Words low_halves(Words x, Words y) {
+// The 16 bits of x from bit `Low` up, with those of y above them.
+template <int Low>
+RG_INLINE Words join_shorts(Words x, Words y) {
+  x >>= Low, y <<= 16 - Low;
 #ifdef __AVX512F__
-  return Words(_mm512_mask_blend_epi16(0xaaaaaaaa, __m512i(x), __m512i(y << 16)));
+  return Words(_mm512_mask_blend_epi16(0xaaaaaaaa, __m512i(x), __m512i(y)));
 #else
-  return (x & 0xffffu) | y << 16;
+  return (x & 0xffffu) | (y & 0xffff0000u);
 #endif
 }
 

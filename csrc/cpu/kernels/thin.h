@@ -31,7 +31,7 @@ struct Small {
 };
 
 template <int N>
-void thin_polar(Team& team, View<float> x, const std::vector<Run>& runs, double scale) {
+void thin_polar(Team& team, View<float> x, const Plan& plan, double scale) {
   constexpr int64_t kTask = kSweepTask / N;
   const bool wide = x.rows <= x.cols;
   const int64_t length = wide ? x.cols : x.rows;
@@ -43,7 +43,7 @@ void thin_polar(Team& team, View<float> x, const std::vector<Run>& runs, double 
     });
   };
 
-  for (const Run& run : runs) {
+  for (auto factor = plan.begin(); factor != plan.end();) {
     std::vector<Small<N>> parts(ceil_div(length, kTask));
     for_each_run([&](int64_t task, const float* line, int64_t count) {
       Small<N> sum;
@@ -56,11 +56,12 @@ void thin_polar(Team& team, View<float> x, const std::vector<Run>& runs, double 
     });
     Small<N> r, q = Small<N>::identity(scale);
     for (const Small<N>& part : parts) r = r.plus(part, scale * scale);
-    for (const auto [a, b, c] : run) {
+    do {
+      const auto [a, b, c] = factor->step;
       const Small<N> h = Small<N>::identity(a).plus(r, b).plus(r * r, c);
       q = q * h;
       r = h * r * h;
-    }
+    } while (++factor != plan.end() && factor->restart == Restart::kNever);
     for_each_run([&](int64_t, float* line, int64_t count) {
       for (; count > 0; --count, line += along) {
         double result[N] = {};
@@ -74,10 +75,10 @@ void thin_polar(Team& team, View<float> x, const std::vector<Run>& runs, double 
   }
 }
 
-inline void thin_polar(Team& team, View<float> x, const std::vector<Run>& runs, double scale) {
+inline void thin_polar(Team& team, View<float> x, const Plan& plan, double scale) {
   constexpr decltype(&thin_polar<1>) kBySize[kMaxThin] = {thin_polar<1>, thin_polar<2>,
                                                           thin_polar<3>, thin_polar<4>};
-  kBySize[std::min(x.rows, x.cols) - 1](team, x, runs, scale);
+  kBySize[std::min(x.rows, x.cols) - 1](team, x, plan, scale);
 }
 
 }  // namespace rg::RG_ISA

@@ -6,15 +6,15 @@ Their polar step multiplies in int16. Where more is asked for (float64, or a `pr
 
 import sys
 from collections.abc import Container, Sequence
-from functools import lru_cache
 
 import torch
 from torch import Tensor
 
 from rgkernels.backends import fallback
 from rgkernels.backends.cpu.extension import kernels, unavailable
+from rgkernels.backends.cpu.plan import iteration_row
 from rgkernels.backends.cpu.trace_log import trace_log_correct, trace_log_normals, trace_log_project
-from rgkernels.backends.native import Row, mark_written, settings_row
+from rgkernels.backends.native import mark_written, settings_row
 from rgkernels.backends.staged import step_in_stages
 from rgkernels.iteration import Iteration
 from rgkernels.operands import COMPUTE_DTYPE, Settings, Slot
@@ -46,9 +46,7 @@ def polar(sources: Sequence[Tensor], targets: Sequence[Tensor], iteration: Itera
     for pair in zip(sources, targets, strict=True):
         (fast if pair[0].dtype in _int16_dtypes(iteration) else precise).append(pair)
     if fast:
-        kernels().polar(
-            *zip(*fast, strict=True), _iteration_row(iteration), torch.get_num_threads()
-        )
+        kernels().polar(*zip(*fast, strict=True), iteration_row(iteration), torch.get_num_threads())
     if precise:
         fallback.polar([pair[0] for pair in precise], [pair[1] for pair in precise], iteration)
 
@@ -67,7 +65,7 @@ def step(slots: Sequence[Slot], settings: Settings) -> None:
     if fused:
         row = settings_row(settings, float(settings.lr))
         mark_written([slot.param for slot in fused])
-        kernels().step(fused, row, _iteration_row(iteration), torch.get_num_threads())
+        kernels().step(fused, row, iteration_row(iteration), torch.get_num_threads())
     if staged:
         step_in_stages(sys.modules[__name__], staged, settings)
 
@@ -102,12 +100,6 @@ def add_signs(
     ballots: Sequence[Tensor], scales: Sequence[Tensor], targets: Sequence[Tensor]
 ) -> None:
     kernels().add_signs(ballots, scales, targets, torch.get_num_threads())
-
-
-@lru_cache(maxsize=64)
-def _iteration_row(iteration: Iteration) -> Row:
-    # A gain of 200 cuts the default schedule into 3 + 2 steps, and Polar Express into 2 + 3.
-    return iteration.segments(200), iteration.segments(1e9), iteration.margin, iteration.eps
 
 
 def _int16_dtypes(iteration: Iteration) -> Container[torch.dtype]:

@@ -1,0 +1,121 @@
+"""The CPU kernels' short cuts: two steps at once, and no restart where none is needed."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import rgkernels
+from rgkernels.backends.cpu import plan
+from rgkernels.backends.cpu.pairs import pairs_of
+from rgkernels.iteration import DEFAULT_COEFFICIENTS, make_iteration
+from tests.accuracy import (
+    assert_contract,
+    degenerate_matrices,
+    plain_iteration,
+    real_gradients,
+    relative_error,
+    spiked_matrix,
+)
+
+
+@pytest.fixture(autouse=True)
+def _compiled():
+    with rgkernels.use_backend("cpu"):
+        yield
+
+
+def iteration(coefficients=DEFAULT_COEFFICIENTS, steps=5):
+    return make_iteration(coefficients, steps, 1e-7, "auto")
+
+
+def quintic(peak, slope):
+    """The step with this slope at 0 whose first maximum is at `peak`, shaped as the default is."""
+    _, b, c = DEFAULT_COEFFICIENTS
+    stretch = 0.5545 / peak
+    height = slope / DEFAULT_COEFFICIENTS[0]
+    return slope, b * height * stretch**2, c * height * stretch**4
+
+
+@pytest.mark.parametrize("coefficients", [DEFAULT_COEFFICIENTS, "polar_express"], ids=str)
+def test_a_pair_is_the_polynomial_of_its_two_steps(coefficients):
+    schedule = iteration(coefficients, 6)
+    r = np.linspace(0, 1.4, 30)
+    for first, second, pair in zip(
+        schedule.steps, schedule.steps[1:], pairs_of(schedule), strict=False
+    ):
+        t = r * r + pair[0] * r
+        b = np.dot(pair[1:5], [t * r, t, r, r**0])
+        u, v = (b * b + np.dot(pair[i : i + 4], [b, t, r, r**0]) for i in (5, 9))
+        h = np.polyval(first[::-1], r)
+        expected = h * np.polyval(second[::-1], r * h * h)
+        np.testing.assert_allclose(
+            u * v + pair[13] * t + pair[14], expected, atol=1e-6
+        )  # float32 is coarser
+
+
+@pytest.mark.parametrize(
+    "step", [(1.5, -0.5, 0), (1.5, -0.5, 1e-9), (1, 0, 0), (0, 0, 0), (1e200, 5, 5)], ids=str
+)
+def test_steps_that_would_lose_accuracy_together_stay_apart(step):
+    assert not any(pairs_of(iteration(step)))
+
+
+@pytest.mark.parametrize("steps", range(12))
+@pytest.mark.parametrize("coefficients", [DEFAULT_COEFFICIENTS, (1.5, -0.5, 0.0)], ids=str)
+def test_every_plan_takes_every_step(coefficients, steps):
+    square, oblong, elongated, thin = plan.plans(iteration(coefficients, steps))
+    for factors in (square, oblong, elongated or oblong, thin):
+        assert sum(2 if factor.pair else 1 for factor in factors) == steps
+
+
+@settings(max_examples=25, derandomize=True, deadline=None)
+@given(st.lists(st.tuples(st.floats(0.56, 0.9), st.floats(0.4, 1)), min_size=2, max_size=7))
+def test_contract_holds_for_any_bounded_schedule(shapes):
+    schedule = tuple(quintic(peak, height * 1.91 / peak) for peak, height in shapes)
+    torch.manual_seed(0)
+    for y in (torch.randn(40, 40), real_gradients()[5], spiked_matrix(100, 300, [1, 0.8])):
+        result = rgkernels.polar(y, schedule, ns_steps=len(schedule))
+        assert_contract(result, y, schedule, len(schedule))
+
+
+@pytest.mark.parametrize("coefficients", [DEFAULT_COEFFICIENTS, "polar_express"], ids=str)
+@pytest.mark.parametrize("shape", [(96, 400), (600, 200), (150, 150)], ids=str)
+def test_contract_holds_on_spikes_over_noise(coefficients, shape):
+    for spikes in ([1], [1, 0.4], [1, 0.6], [1, 0.5, 0.4], [1] * 3, [1] * 12, [1] * 30):
+        y = spiked_matrix(*shape, spikes)
+        assert_contract(rgkernels.polar(y, coefficients), y, coefficients)
+
+
+@pytest.fixture
+def always_restarting(monkeypatch):
+    """polar with the plan that has no guard."""
+
+    def polar(y):
+        square, oblong, _, thin = plan.plans(iteration())
+        with monkeypatch.context() as patch:
+            patch.setattr(plan, "plans", lambda _: [square, oblong, [], thin])
+            plan.iteration_row.cache_clear()
+            result = rgkernels.polar(y)
+        plan.iteration_row.cache_clear()
+        return result
+
+    return polar
+
+
+def test_only_an_elongated_matrix_of_many_directions_takes_the_guarded_plan(always_restarting):
+    guarded = [torch.randn(64, 256), spiked_matrix(600, 200, [1, 0.8, 0.5])]
+    others = [torch.randn(64, 100), degenerate_matrices(64, 256)["rank 1"]]
+    assert not any(torch.equal(rgkernels.polar(y), always_restarting(y)) for y in guarded)
+    assert all(torch.equal(rgkernels.polar(y), always_restarting(y)) for y in others)
+
+
+def test_a_matrix_of_few_directions_gets_its_restart_after_all():
+    y = degenerate_matrices(64, 256)["rank 3"]
+    assert relative_error(rgkernels.polar(y), plain_iteration(y)) < 0.01  # 0.03 without
+
+
+def test_equal_entries_do_not_all_round_one_way():
+    y = degenerate_matrices(768, 1536)["two levels"]
+    assert relative_error(rgkernels.polar(y), plain_iteration(y)) < 0.002
