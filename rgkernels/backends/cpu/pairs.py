@@ -12,11 +12,10 @@ where each bracket is a weighted sum. `Pair` in csrc/cpu/kernels.h holds the num
 """
 
 import numpy as np
-from numpy.typing import NDArray
 
 from rgkernels.iteration import Iteration, Triple
 
-Polynomial = NDArray[np.floating]  # highest power first
+Polynomial = np.ndarray  # highest power first
 Pair = tuple[float, ...]
 
 PAIR_SIZE = 15
