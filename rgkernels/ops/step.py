@@ -24,16 +24,16 @@ def step(slots: Sequence[Slot], settings: Settings) -> None:
 
     count_step(slots)
     for device, local in by_device.items():
-        ready, strided = [], []
+        ready, nearly, strided = [], [], []
         for slot in local:
-            if not is_dense(slot):
+            if is_dense(slot):
+                ready.append(slot)
+            else:
                 slot = _in_memory_order(slot)
-                if not is_dense(slot):
-                    strided.append(slot)
-                    continue
-            ready.append(slot)
-        if ready:
-            backends[device].step(ready, settings)
+                (nearly if _is_dense_but_for_moments(slot) else strided).append(slot)
+        if ready or nearly:  # second moments are small, so they need no buckets
+            with dense_slots(nearly) as copies:
+                backends[device].step(ready + copies, settings)
         for bucket in buckets(strided) if strided else ():
             with dense_slots(bucket) as copies:
                 backends[device].step(copies, settings)
@@ -71,13 +71,17 @@ def dense_slots(slots: Sequence[Slot]) -> Iterator[list[Slot]]:
 
 
 def is_dense(slot: Slot) -> bool:
+    moments = slot.second_moment
+    return _is_dense_but_for_moments(slot) and (moments is None or moments.is_contiguous())
+
+
+def _is_dense_but_for_moments(slot: Slot) -> bool:
     return (
         slot.param.is_contiguous()
         and slot.grad.is_contiguous()
         and slot.momentum.is_contiguous()
         and (slot.estimator is None or slot.estimator.is_contiguous())
         and (slot.residual is None or slot.residual.is_contiguous())
-        and (slot.second_moment is None or slot.second_moment.is_contiguous())
     )
 
 

@@ -5,6 +5,11 @@ import rgkernels
 
 PACKED = rgkernels.pack_signs(torch.ones(6, 8))
 
+
+def _unpack(bits, scale):
+    return rgkernels.unpack_signs(PACKED._replace(bits=bits, scale=scale))
+
+
 # Each tensor that a public function reads: its name there, an example, and a call that passes it.
 ARGUMENTS = {
     "polar": ("x", torch.ones(6, 8), rgkernels.polar),
@@ -14,8 +19,8 @@ ARGUMENTS = {
         lambda x: rgkernels.polar([x.new_ones(2, 2), x]),
     ),
     "pack_signs": ("x", torch.ones(6, 8), rgkernels.pack_signs),
-    "bits": ("bits", PACKED.bits, lambda x: rgkernels.unpack_signs(PACKED._replace(bits=x))),
-    "scale": ("scale", PACKED.scale, lambda x: rgkernels.unpack_signs(PACKED._replace(scale=x))),
+    "bits": ("bits", PACKED.bits, lambda x: _unpack(x, PACKED.scale.to(x.device))),
+    "scale": ("scale", PACKED.scale, lambda x: _unpack(PACKED.bits.to(x.device), x)),
     "estimator": (
         "estimator",
         torch.ones(6, 8),
