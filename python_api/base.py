@@ -1,8 +1,13 @@
-"""The step that every method takes: groups and state in, checked slots out, and then the ops."""
+"""The step that every method takes: groups and state in, checked slots out, and then the ops.
+
+The full checks cost more than a small matrix's arithmetic, so a parameter goes through them only
+when the form of its tensors, or its group's layout, is not the last one that passed.
+"""
 
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from typing import Any, NamedTuple, overload
 
 import torch
@@ -23,11 +28,13 @@ from rgkernels.optim.auxiliary import (
 )
 from rgkernels.optim.checkpoints import CheckpointedOptimizer
 from rgkernels.optim.hyperparameters import Group, layout_options
-from rgkernels.optim.state import State, fitted_slot, fitted_state, slot_keys, slot_tensors
+from rgkernels.optim.state import ROUNDED, State, fitted_slot, fitted_state, slot_keys, slot_tensors
 from rgkernels.optim.tensors import check_matrix, find_shared, with_memory
 
 # The index, the parameter, the gradient and the state of each parameter that steps.
 Members = Iterator[tuple[int, Tensor, Tensor, State]]
+# A matrix's device, and whether its slot is dense.
+Place = tuple[torch.device, bool]
 
 
 class Work(NamedTuple):
@@ -45,7 +52,7 @@ class Verdict:
     form: Hashable
     options: tuple[Any, ...]
     layout: Layout
-    place: tuple[torch.device, bool]  # its device, and whether its slot is dense
+    place: Place
 
 
 class MatrixOptimizer(CheckpointedOptimizer):
@@ -95,8 +102,7 @@ class MatrixOptimizer(CheckpointedOptimizer):
         matrices: dict[Settings, list[Slot]] = {}
         auxiliary: dict[AdamWSettings, list[AdamWSlot]] = {}
         new_states: dict[Tensor, State] = {}
-        places: set[tuple[torch.device, bool]] = set()
-        every_slot: list[Slot] = []
+        places: set[Place] = set()
         seen: set[int] = set()
         first = 0
         for group in self.param_groups:
@@ -104,19 +110,13 @@ class MatrixOptimizer(CheckpointedOptimizer):
             first += len(group["params"])
             if group["use_muon"]:
                 alike = matrices.setdefault(self._settings(group), [])
-                slots = self._slots(group, members, new_states, places)
-                alike += slots
-                every_slot += slots
+                alike += self._slots(group, members, new_states, places)
             else:
                 adamw = adamw_settings(group)
                 others = self._adamw_slots(adamw.moments, members, new_states)
                 auxiliary.setdefault(adamw, []).extend(others)
-        backend = None
-        for device, dense in places:
-            serving = backend_on(device)  # which raises if it was requested and cannot run
-            if dense and len(places) == 1:
-                backend = serving
-        self._refuse_shared(every_slot)
+        backend = _sole_backend(places)
+        self._refuse_shared(list(chain.from_iterable(matrices.values())))
         if new_states:
             self._commit(new_states)
         return Work(matrices, auxiliary, backend)
@@ -135,11 +135,11 @@ class MatrixOptimizer(CheckpointedOptimizer):
         group: Group,
         members: Members,
         new_states: dict[Tensor, State],
-        places: set[tuple[torch.device, bool]],
+        places: set[Place],
     ) -> list[Slot]:
         """The checked slots of a matrix group. Only those that changed go through `_slot`."""
         form_of, verdicts, options = form_reader(), self._verdicts, layout_options(group)
-        momentum, estimator, residual, moment, count = slot_keys(self.method)
+        momentum, estimator, residual, moment = slot_keys(self.method)
         slots = []
         for index, param, grad, state in members:
             tensors: tuple[Any, ...] = (
@@ -149,7 +149,7 @@ class MatrixOptimizer(CheckpointedOptimizer):
                 state.get(estimator),
                 state.get(residual),
                 state.get(moment),
-                state.get(count),
+                state["step"] if "step" in state and param.dtype in ROUNDED else None,
             )
             verdict = verdicts.get(index)
             if verdict and verdict.form == form_of(*tensors) and verdict.options == options:
@@ -221,3 +221,12 @@ class MatrixOptimizer(CheckpointedOptimizer):
                     )
         for param, state in new_states.items():
             self.state[param].update(state)
+
+
+def _sole_backend(places: set[Place]) -> Backend | None:
+    """`Work.backend`. It raises if a back end was requested, and cannot run on some device."""
+    for device, dense in places:
+        backend = backend_on(device)
+        if dense and len(places) == 1:
+            return backend
+    return None

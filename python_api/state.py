@@ -15,7 +15,7 @@ State = dict[str, Any]
 
 SECOND_MOMENT = "second_momentum_buffer"
 # The dtypes that are rounded stochastically, and so count their steps.
-_ROUNDED = {torch.bfloat16, torch.float16}
+ROUNDED = {torch.bfloat16, torch.float16}
 # A bfloat16 parameter starts with bfloat16 momentum, as in torch.
 _MOMENTUM_DTYPE = {**COMPUTE_DTYPE, torch.bfloat16: torch.bfloat16}
 
@@ -48,10 +48,10 @@ slot_tensors = attrgetter(*FULL_SIZE, "second_moment", "step")
 
 @cache
 def slot_keys(method: Method) -> tuple[Any, ...]:
-    """The state's key for each of the `slot_tensors` after the gradient, if `method` has one."""
+    """The state's key for a slot's momentum, estimator, residual and second moment, or None."""
     keys = full_size_keys(method)
     neurons = SECOND_MOMENT if method.after == Stage.NEURONS else None
-    return keys["momentum"], keys.get("estimator"), keys.get("residual"), neurons, "step"
+    return keys["momentum"], keys.get("estimator"), keys.get("residual"), neurons
 
 
 def fitted_slot(
@@ -64,7 +64,7 @@ def fitted_slot(
         param,
         grad if grad.dtype is param.dtype else grad.to(COMPUTE_DTYPE[param.dtype]),
         second_moment=state[SECOND_MOMENT] if method.after == Stage.NEURONS else None,
-        step=state["step"] if param.dtype in _ROUNDED else None,
+        step=state["step"] if param.dtype in ROUNDED else None,
         **{field: state[key] for field, key in full_size_keys(method).items()},
     )
 
@@ -86,7 +86,7 @@ def fitted_state(state: State, param: Tensor, layout: Layout, method: Method) ->
             fitted[key] = checked_entry(state, key, shape).to(param.device, dtype).contiguous()
         else:
             fitted[key] = torch.zeros(shape, dtype=dtype, device=param.device)
-    if param.dtype in _ROUNDED:
+    if param.dtype in ROUNDED:
         fitted["step"] = step_counter(state, torch.int64, param.device)
     return fitted
 

@@ -24,7 +24,9 @@ def step(slots: Sequence[Slot], settings: Settings) -> None:
 
     count_step(slots)
     for device, local in by_device.items():
-        ready, nearly, strided = [], [], []
+        ready: list[Slot] = []
+        nearly: list[Slot] = []
+        strided: list[Slot] = []
         for slot in local:
             if is_dense(slot):
                 ready.append(slot)

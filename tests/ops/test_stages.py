@@ -130,6 +130,18 @@ def test_a_step_is_its_three_stages(device, method, dtype):
             assert torch.equal(tensor, getattr(staged, name)), name
 
 
+def test_channels_last_convolutions_reach_the_back_end_together_and_uncopied(device, monkeypatch):
+    method, calls = METHODS["NorMuon"], []
+    slots = [copy_slot(make_slot((6, 5, 3, 2), method), device) for _ in range(3)]
+    for slot in slots[1:]:
+        for name in ("param", "grad", "momentum"):
+            setattr(slot, name, getattr(slot, name).contiguous(memory_format=torch.channels_last))
+    monkeypatch.setattr(backend_on(device), "step", lambda given, _: calls.append(given))
+    step(slots, make_settings(method))
+    (given,) = calls
+    assert [s.param.data_ptr() for s in given] == [s.param.data_ptr() for s in slots]
+
+
 @methods
 @pytest.mark.parametrize("restride", ["transposed", "sliced", "channels_last"])
 @pytest.mark.parametrize("names", [("grad",), ("param", "grad", "momentum", "estimator")])

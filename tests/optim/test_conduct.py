@@ -220,6 +220,7 @@ def test_state_in_another_form_is_converted_and_not_misread(key, convert, device
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_tensors_that_have_not_changed_are_not_checked_again(method, dtype, monkeypatch):
     optimizer = run(mixed(method, dtype), [0])
+    optimizer.state[params_of(optimizer)[0]].setdefault("step", 7)  # as other Muons save it
     monkeypatch.setattr(tensors, "check_memory", None)
     run(optimizer, [1])
     optimizer.state.clear()
