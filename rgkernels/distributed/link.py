@@ -92,7 +92,8 @@ class Link:
     def gather(self, value: T) -> list[T]:
         """Each rank's small Python value."""
         values = [value] * self.size
-        dist.all_gather_object(values, value, self.group)
+        with torch.accelerator.device_index(self.device.index):  # NCCL would take the current one
+            dist.all_gather_object(values, value, self.group)
         return values
 
     def _message(self, parts: Sequence[Sequence[Tensor]]) -> tuple[Tensor, list[int], list[Tensor]]:
