@@ -7,8 +7,8 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 from datetime import timedelta
+from multiprocessing.queues import SimpleQueue
 from pathlib import Path
 
 import torch
@@ -17,37 +17,33 @@ import torch.distributed as dist
 from benchmarks.recipes.config import RecipeError
 
 Work = Callable[[torch.device], None]
-_STORE, _FIRST_FAILURE = "store", "failure"
 
 
 def run_clients(work: Work, count: int, device: torch.device) -> None:
     """Call `work` in `count` processes of one group. If any fails, raise what went wrong first."""
     logging.getLogger("torch.multiprocessing.spawn").setLevel(logging.ERROR)  # a line a client
+    failures = multiprocessing.get_context("spawn").SimpleQueue()
     with tempfile.TemporaryDirectory() as folder:
+        arguments = (work, count, device, Path(folder, "store"), failures)
         try:
-            torch.multiprocessing.spawn(_client, (work, count, device, Path(folder)), count)
+            torch.multiprocessing.spawn(_client, arguments, count)
         except torch.multiprocessing.ProcessExitedException as ended:
-            failure = Path(folder, _FIRST_FAILURE)
-            if failure.exists() and not ended.signal_name:
-                cause = failure.read_text("utf-8")
-            else:
-                how = ended.signal_name or f"exit code {ended.exit_code}"
-                cause = f"Client {ended.error_index} ended with {how}."
-            raise RecipeError(cause) from None
+            if not (ended.signal_name or failures.empty()):
+                raise RecipeError(failures.get()) from None
+            how = ended.signal_name or f"exit code {ended.exit_code}"
+            raise RecipeError(f"Client {ended.error_index} ended with {how}.") from None
 
 
-def _client(rank: int, work: Work, count: int, device: torch.device, folder: Path) -> None:
+def _client(
+    rank: int, work: Work, count: int, device: torch.device, store: Path, failures: SimpleQueue
+) -> None:
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     try:
-        work(_join(rank, count, device, folder / _STORE))
+        work(_join(rank, count, device, store))
     except Exception as error:
         # The others fail in turn, but only once this one has closed its connections.
         kind = "" if isinstance(error, RecipeError) else f"{type(error).__name__}: "
-        with (
-            suppress(FileExistsError),
-            open(folder / _FIRST_FAILURE, "x", encoding="utf-8") as file,
-        ):
-            file.write(f"Client {rank} failed: {kind}{error}")
+        failures.put(f"Client {rank} failed: {kind}{error}")
         sys.exit(1)
     dist.destroy_process_group()
 
