@@ -12,19 +12,21 @@ from torch import Tensor
 
 from rgkernels.buckets import grouped
 from rgkernels.dispatch import backend_on
+from rgkernels.distributed.directions import (
+    Scratch,
+    add_directions,
+    compute_dtype,
+    polar_directions,
+)
 from rgkernels.distributed.frames import Ballots, Frame, Member, Partition
 from rgkernels.distributed.link import Link
 from rgkernels.distributed.schedule import (
     Job,
-    Scratch,
-    add_directions,
     bucket_limit,
-    compute_dtype,
     entries,
     in_rounds,
     largest_first,
     overlap,
-    polar_directions,
 )
 from rgkernels.layout import flat_layout
 from rgkernels.operands import Method, Settings, Slot, Stage, present

@@ -8,13 +8,15 @@ from torch import Tensor
 
 from rgkernels.buckets import grouped
 from rgkernels.dispatch import backend_on
+from rgkernels.distributed.directions import (
+    Scratch,
+    compute_dtype,
+)
 from rgkernels.distributed.link import Link
 from rgkernels.distributed.schedule import (
     Job,
-    Scratch,
     assign,
     bucket_limit,
-    compute_dtype,
     entries,
     in_rounds,
     largest_first,

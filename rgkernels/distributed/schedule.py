@@ -2,21 +2,16 @@
 
 import heapq
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import replace
 from itertools import zip_longest
 from typing import TypeVar
 
 import torch
-from torch import Tensor
 
 from rgkernels.backends.staged import CPU_BUCKET
 from rgkernels.buckets import in_buckets
-from rgkernels.dispatch import backend_on
-from rgkernels.iteration import Iteration
 from rgkernels.layout import Layout
-from rgkernels.operands import COMPUTE_DTYPE, FULL_SIZE, Slot, direction_stacks
-from rgkernels.ops.step import dense_slots
+from rgkernels.operands import FULL_SIZE, Slot
 
 T = TypeVar("T")
 
@@ -86,10 +81,6 @@ def entries(slot: Slot) -> int:
     return slot.layout.batch * slot.layout.rows * slot.layout.cols
 
 
-def compute_dtype(slot: Slot) -> torch.dtype:
-    return COMPUTE_DTYPE[slot.param.dtype]
-
-
 def substacks(slot: Slot, ranks: int) -> list[Slot]:
     """A stack of matrices in pieces that fit a bucket, and enough of them for all `ranks`."""
     if slot.layout.batch == 1:
@@ -109,35 +100,3 @@ def substacks(slot: Slot, ranks: int) -> list[Slot]:
             piece.second_moment = slot.second_moment[first * batch : last * batch]
         pieces.append(piece)
     return pieces
-
-
-def add_directions(slots: Sequence[Slot], joined: Tensor | None = None) -> Tensor:
-    """Give the slots, of one compute dtype, directions that lie end to end in `joined`."""
-    sizes = [slot.param.numel() for slot in slots]
-    if joined is None:
-        joined = slots[0].param.new_empty(sum(sizes), dtype=compute_dtype(slots[0]))
-    for slot, direction in zip(slots, joined.split_with_sizes(sizes), strict=True):
-        slot.direction = direction.view(slot.param.shape)
-    return joined
-
-
-class Scratch:
-    """Directions for one bucket after another. On a CPU, new memory costs more than a pass."""
-
-    def __init__(self) -> None:
-        self._room: Tensor | None = None
-
-    @contextmanager
-    def working(self, bucket: Sequence[Slot]) -> Iterator[list[Slot]]:
-        """Dense slots, of one compute dtype, whose directions last until the next call."""
-        size, dtype = sum(map(entries, bucket)), compute_dtype(bucket[0])
-        if self._room is None or self._room.dtype != dtype or len(self._room) < size:
-            self._room = bucket[0].param.new_empty(size, dtype=dtype)
-        with dense_slots(bucket) as slots:
-            add_directions(slots, self._room[:size])
-            yield slots
-
-
-def polar_directions(slots: Sequence[Slot], iteration: Iteration) -> None:
-    stacks = direction_stacks(slots)
-    backend_on(slots[0].param.device).polar(stacks, stacks, iteration)

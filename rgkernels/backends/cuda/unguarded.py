@@ -1,6 +1,5 @@
 """The ops on the GPU kernels, for the guard to probe and then to call."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
@@ -14,6 +13,7 @@ from rgkernels.backends.cuda.schedule import UNIT, growth
 from rgkernels.backends.cuda.workspace import Family, Item, Piece, Plan, Workspace, family_of, plans
 from rgkernels.backends.fallback.polar import unit_norm
 from rgkernels.backends.native import Row, mark_written, settings_row
+from rgkernels.buckets import grouped
 from rgkernels.iteration import Iteration
 from rgkernels.layout import Layout
 from rgkernels.operands import COMPUTE_DTYPE, FULL_SIZE, Settings, Slot, present
@@ -137,12 +137,11 @@ def _polar_without_nvcc(
     sources: Sequence[Tensor], targets: Sequence[Tensor], iteration: Iteration
 ) -> None:
     for plan in stack_plans(sources, iteration):
-        alike = defaultdict(list)
-        for pair in zip(_pieces_of(sources, plan), _pieces_of(targets, plan), strict=True):
-            alike[pair[0].shape[1:]].append(pair)
-        for shape, pairs in alike.items():
-            inputs, outputs = zip(*pairs, strict=True)
-            result = polar_of_stack(torch.cat(inputs).float(), family_of(*shape), iteration)
+        pairs = zip(_pieces_of(sources, plan), _pieces_of(targets, plan), strict=True)
+        for alike in grouped(pairs, lambda pair: pair[0].shape[1:]):
+            inputs, outputs = zip(*alike, strict=True)
+            stack = torch.cat(inputs).float()
+            result = polar_of_stack(stack, family_of(*stack.shape[1:]), iteration)
             torch._foreach_copy_(outputs, result.split([len(stack) for stack in outputs]))
 
 
