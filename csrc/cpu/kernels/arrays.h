@@ -42,6 +42,12 @@ RG_INLINE Vec<T> load(Array array, int64_t at, int count) {
   return load(static_cast<const T*>(array.data) + at, count);
 }
 
+// The hardware's prefetcher stops at each page, and a user's arrays are seldom in a near cache.
+RG_INLINE void prefetch_ahead(Array array, int64_t at) {
+  constexpr int64_t kBytesAhead = 2048;
+  __builtin_prefetch(static_cast<char*>(array.data) + at * size_of(array.dtype) + kBytesAhead);
+}
+
 // Rounds to nearest.
 template <class T>
 RG_INLINE void store(Array array, int64_t at, Vec<T> value, int count) {

@@ -29,10 +29,14 @@ struct Entries {
         momentum_rule(settings),
         update_rule(settings, settings.lr, matrix.scale) {}
 
-  RG_INLINE V weight(int64_t at, int count) const { return load<T>(weights.param, at, count); }
+  RG_INLINE V weight(int64_t at, int count) const {
+    prefetch_ahead(weights.param, at);
+    return load<T>(weights.param, at, count);
+  }
 
   // Advances the momentum and returns M.
   RG_INLINE V advance(int64_t at, int count) const {
+    prefetch_ahead(grad, at), prefetch_ahead(momentum, at);
     V gradient = load<T>(grad, at, count);
     if (momentum_rule.coupled_decay != 0) {
       const V exact = weight(at, count) + (residual ? load(residual + at, count) : V{});
