@@ -20,10 +20,10 @@ constexpr float kFixedPoint = 0x1.8p23f / (1 << kFractionBits);
 // would grow with its size. Each lane has every fraction once, in an order of its own.
 struct Dither {
   static constexpr int kPeriod = 1 << kFractionBits;
-  alignas(64) float addends[kPeriod][kLanes] = {};
+  alignas(64) float addends[kPeriod + kLanes][kLanes] = {};
 
   constexpr Dither() {
-    for (int k = 0; k < kPeriod; ++k) {
+    for (int k = 0; k < kPeriod + kLanes; ++k) {
       for (int lane = 0; lane < kLanes; ++lane) {
         const int fraction = (k * (2 * lane + 11) + 37 * lane) % kPeriod;
         addends[k][lane] = kFixedPoint + float(fraction) / kPeriod;
@@ -44,28 +44,32 @@ struct Extent {
   }
 };
 
-// Copies a block so that each line runs down a lane.
-template <bool Transpose>
-RG_INLINE void gather_block(const float* from, int64_t stride, Floats* to, Extent& extent) {
-  Floats block[kLanes];
-  RG_UNROLL for (int i = 0; i < kLanes; ++i) block[i] = load(next_row(from, stride));
-  if (Transpose) transpose(block);
-  RG_UNROLL for (int i = 0; i < kLanes; ++i) extent.add(i, to[i] = block[i]);
+// Calls visit(k, block) for kLanes lines, with entries k to k + kLanes of each down its lane.
+template <class Visit>
+RG_INLINE void for_each_block(Blocks source, Lines lines, int64_t line, int64_t first, int64_t last,
+                              const Visit& visit) {
+  const auto read = [&](const float* from, Floats(&block)[kLanes]) RG_LAMBDA {
+    RG_UNROLL for (int i = 0; i < kLanes; ++i) block[i] = load(next_row(from, source.stride));
+  };
+  const int64_t rows_end = source.symmetric ? line : lines == Lines::kRows ? last : 0;
+  int64_t k = first;
+  for (Floats block[kLanes]; k < std::min(rows_end, last); k += kLanes) {
+    read(source.at(line, k), block);
+    transpose(block);
+    visit(k - first, block);
+  }
+  for (Floats block[kLanes]; k < last; k += kLanes) {
+    read(source.at(k, line), block);
+    visit(k - first, block);
+  }
 }
 
 void pack_panel(Blocks source, Lines lines, int64_t line, int64_t first, int64_t depth,
                 Panel panel) {
-  Floats entries[kMaxDepth];
   Extent extent;
-  const int64_t last = first + depth;
-  const int64_t rows_end = source.symmetric ? line : lines == Lines::kRows ? last : 0;
-  int64_t k = first;
-  for (; k < std::min(rows_end, last); k += kLanes) {
-    gather_block<true>(source.at(line, k), source.stride, entries + (k - first), extent);
-  }
-  for (; k < last; k += kLanes) {
-    gather_block<false>(source.at(k, line), source.stride, entries + (k - first), extent);
-  }
+  for_each_block(source, lines, line, first, first + depth, [&](int64_t, Floats* block) RG_LAMBDA {
+    RG_UNROLL for (int i = 0; i < kLanes; ++i) extent.add(i, block[i]);
+  });
 
   Floats energy{}, peak = broadcast(kSmallestPeak);
   RG_UNROLL for (int chain = 0; chain < Extent::kChains; ++chain) {
@@ -79,24 +83,27 @@ void pack_panel(Blocks source, Lines lines, int64_t line, int64_t first, int64_t
   const Floats steps = (top + 0x1.8p23f) - 0x1.8p23f, scale = steps * (1 / peak);
   store(panel.unit, peak / steps + energy * 0);  // a NaN must survive the integers
 
-  const uint64_t phase = 7 * (line + first) / kLanes;
-  const auto round_pair = [&](uint64_t pair) RG_LAMBDA {
-    // The phase slips in each period and each panel, so that repeated entries do not share it.
-    const auto* dither = kDither.addends + 2 * (pair + (pair >> 5) + phase) % Dither::kPeriod;
-    const Words both =
-        join_shorts<kFractionBits>(Words(entries[2 * pair] * scale + load(dither[0])),
-                                   Words(entries[2 * pair + 1] * scale + load(dither[1])));
-    store(panel.pairs + pair * kLanes, both);
-    return both;
-  };
-  const int64_t pairs = ceil_div(depth, 2);
-  int64_t pair = 0;
+  for_each_block(
+      source, lines, line, first, first + depth, [&](uint64_t k, Floats* block) RG_LAMBDA {
+        // The phase slips in each period and each panel, so that repeated entries do not share it.
+        const auto* dither =
+            kDither.addends + (k + 5 * (k / Dither::kPeriod) + 7 * line / kLanes) % Dither::kPeriod;
+        RG_UNROLL for (int i = 0; i < kLanes; i += 2) {
+          const Words even = Words(block[i] * scale + load(dither[i]));
+          const Words odd = Words(block[i + 1] * scale + load(dither[i + 1]));
+          store(panel.pairs + k * (kLanes / 2) + i * (kLanes / 2),
+                join_shorts<kFractionBits>(even, odd));
+        }
+      });
+
+  if (!uses_winograd()) return;
   Words bias{};
-  for (const bool winograd = uses_winograd(); winograd && pair + 3 <= pairs; pair += 3) {
-    add_pair_products(bias, round_pair(pair), round_pair(pair + 1));
-    round_pair(pair + 2);
+  for (int64_t pair = 0; pair + 3 <= ceil_div(depth, 2); pair += 3) {
+    Words term{};
+    add_pair_products(term, load(panel.pairs + pair * kLanes),
+                      load(panel.pairs + (pair + 1) * kLanes));
+    bias += term;
   }
-  for (; pair < pairs; ++pair) round_pair(pair);
   store(panel.bias, bias);
 }
 
