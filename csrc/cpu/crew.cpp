@@ -155,7 +155,10 @@ class Wave {
   void run(char* memory, const std::function<void(int64_t, Team&, Arena)>& run_job) const {
     const int64_t owners = offsets_.size();
     std::vector<Team> teams(owners);
-    for (Team& team : teams) team.ranges_ = std::vector<Team::Range>(threads_);
+    for (Team& team : teams) {
+      team.ranges_ = std::vector<Team::Range>(threads_);
+      team.share_of_threads_ = int(threads_ / owners);
+    }
     std::atomic<int64_t> seats{0}, next{owners}, unfinished{size_};
     on_threads(threads_, [&](int thread) {
       [[maybe_unused]] const FlushToZero flush;

@@ -2,7 +2,7 @@
 //
 // A thread owns a job from start to end, so a small matrix stays in one core's cache. A thread
 // with no job of its own takes tasks from the others' loops, so a large matrix is shared and no
-// core waits at a barrier. Kernels cut their tasks by shape alone: who runs one changes no result.
+// core waits at a barrier. Kernels cut inexact sums by shape alone, so the team changes no result.
 #pragma once
 
 #include <atomic>
@@ -45,6 +45,9 @@ class alignas(128) Team {
           [](const void* erased, int64_t index) { (*static_cast<const Task*>(erased))(index); });
   }
 
+  // The threads that a loop can count on. More join when their own jobs have ended.
+  int expected_size() const { return open_ ? share_of_threads_ : 1; }
+
  private:
   friend class Wave;
   using Call = void (*)(const void* task, int64_t index);
@@ -60,7 +63,7 @@ class alignas(128) Team {
   bool take_tasks(int thread);
 
   std::vector<Range> ranges_;
-  int owner_ = 0;
+  int owner_ = 0, share_of_threads_ = 1;
   std::atomic<int64_t> unfinished_{0};
   const void* task_ = nullptr;
   Call call_ = nullptr;

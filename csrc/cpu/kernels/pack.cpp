@@ -119,8 +119,8 @@ double Packed::coarseness() const {
 
 void pack(Team& team, Blocks source, Lines lines, const Packed& packed) {
   const int64_t panels = packed.panels(), step = packed.chunk_depth(), words = packed.panel_words();
-  // Neighbouring columns share cache lines and pages, so a task takes several panels.
-  const int64_t group = std::max<int64_t>(32 / kLanes, kSweepTask / (kLanes * step));
+  // Columns that share a cache line go in one task.
+  const int64_t group = std::max<int64_t>(16 / kLanes, kSweepTask / (kLanes * step));
   const int64_t groups = ceil_div(panels, group);
   team.parallel_for(packed.chunks() * groups, [&](int64_t task) {
     const int64_t chunk = task / groups, first = task % groups * group;

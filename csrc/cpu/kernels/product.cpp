@@ -6,8 +6,9 @@ namespace {
 // A register tile is this many rows by two vectors: half of the registers.
 constexpr int kTileRows = kLanes == 16 ? 8 : 4;
 // A task's left lines stay in L2 while the tasks beside it go by.
-constexpr int64_t kMinTaskRows = 128, kMaxTaskRows = 256;
+constexpr int64_t kMaxTaskRows = 256;
 constexpr int64_t kTaskCols = 32;
+constexpr int64_t kTasksPerThread = 3;
 // The matrices of a shallower product are in L2 already.
 constexpr int64_t kPrefetchPairs = 100;
 
@@ -177,8 +178,10 @@ template <bool Winograd>
 void multiply_chunk(Team& team, const Pass& pass) {
   const int64_t rows = pass.product.out.rows, cols = pass.product.out.cols;
   const bool lower = pass.product.out.symmetric;
-  const int64_t height =
-      std::clamp(round_up(ceil_div(rows, 4), kTaskCols), kMinTaskRows, kMaxTaskRows);
+  // Sums are exact, so the cut may follow the team's size.
+  const int64_t strips = ceil_div(cols, kTaskCols * (lower ? 2 : 1));
+  const int64_t fair = rows * strips / (kTasksPerThread * team.expected_size());
+  const int64_t height = std::clamp(round_up(fair, kTaskCols), kTaskCols, kMaxTaskRows);
   const auto tasks_across = [&](int64_t top) {
     return ceil_div(lower ? std::min(rows, top + height) : cols, kTaskCols);
   };

@@ -32,8 +32,18 @@ void Symmetric::split_diagonal(int64_t first, Floats extra) {
   store(diagonal + first, own + extra);
 }
 
+// Calls split(first) for the first row of each block on the diagonal.
+template <class Split>
+static void for_each_diagonal_block(Team& team, int64_t size, const Split& split) {
+  constexpr int64_t kTaskRows = 128;
+  team.parallel_for(ceil_div(size, kTaskRows), [&](int64_t task) {
+    const int64_t end = std::min(size, (task + 1) * kTaskRows);
+    for (int64_t first = task * kTaskRows; first < end; first += kLanes) split(first);
+  });
+}
+
 void Symmetric::finish(Team& team) {
-  for (int64_t first = 0; first < rest.rows; first += kLanes) split_diagonal(first, Floats{});
+  for_each_diagonal_block(team, rest.rows, [&](int64_t first) { split_diagonal(first, Floats{}); });
   pack(team, rest, Lines::kRows, packed);
 }
 
@@ -55,7 +65,7 @@ void Symmetric::assign(Team& team, const Formula& formula, Symmetric* twin) {
   }
   multiply(team, product);
 
-  for (int64_t first = 0; first < rest.rows; first += kLanes) {
+  for_each_diagonal_block(team, rest.rows, [&](int64_t first) {
     const Floats both = product.alpha * load(x.diagonal + first) * load(y.diagonal + first);
     Floats own = both + float(formula.constant), other = both + float(formula.twin_constant);
     for (const Term& term : formula.terms) {
@@ -64,7 +74,7 @@ void Symmetric::assign(Team& team, const Formula& formula, Symmetric* twin) {
     }
     split_diagonal(first, own);
     if (twin) twin->split_diagonal(first, other);
-  }
+  });
   pack(team, rest, Lines::kRows, packed);
   if (twin) pack(team, twin->rest, Lines::kRows, twin->packed);
 }
@@ -75,9 +85,9 @@ void Symmetric::assign_product(Team& team, const Symmetric& x, const Symmetric& 
   const Addend of_y{y.rest.data, 0, x.diagonal, x.diagonal};
   multiply(team, {rest, x.packed, y.packed, 0.5f, {of_x, of_y}});
   multiply(team, {rest, y.packed, x.packed, 0.5f, {{rest.data, 1}}});
-  for (int64_t first = 0; first < rest.rows; first += kLanes) {
+  for_each_diagonal_block(team, rest.rows, [&](int64_t first) {
     split_diagonal(first, load(x.diagonal + first) * load(y.diagonal + first));
-  }
+  });
   pack(team, rest, Lines::kRows, packed);
 }
 
