@@ -31,16 +31,18 @@ class Iteration(NamedTuple):
     eps: float
     precision: str
 
-    def segments(self, max_gain: float) -> list[tuple[Triple, ...]]:
+    def segments(
+        self, max_gain: float, later_gain: float | None = None
+    ) -> list[tuple[Triple, ...]]:
         """Cut the steps into runs that the Gram form can take without a restart.
 
         Each step multiplies the rounding error in the Gram matrix by a^2, so a run ends before
-        that factor passes `max_gain`.
+        that factor passes `max_gain`. Runs after the first may have a `later_gain` of their own.
         """
         runs: list[tuple[Triple, ...]] = []
         gain = math.inf
         for step in self.steps:
-            if gain > max_gain:
+            if gain > (later_gain if later_gain and len(runs) > 1 else max_gain):
                 runs.append(())
                 gain = 1.0
             runs[-1] += (step,)

@@ -88,6 +88,13 @@ def test_contract_holds_on_spikes_over_noise(coefficients, shape):
         assert_contract(rgkernels.polar(y, coefficients), y, coefficients)
 
 
+@pytest.mark.parametrize("coefficients", [DEFAULT_COEFFICIENTS, "polar_express"], ids=str)
+@pytest.mark.parametrize("count", [48, 64, 85, 128])
+def test_contract_holds_where_many_singular_values_are_large(coefficients, count):
+    y = spiked_matrix(256, 640, torch.linspace(0.5, 1, count).tolist(), bulk=0.0018)
+    assert_contract(rgkernels.polar(y, coefficients), y, coefficients)
+
+
 @pytest.fixture
 def always_restarting(monkeypatch):
     """polar with the plan that has no guard."""

@@ -14,12 +14,14 @@ from typing import NamedTuple
 from rgkernels.backends.cpu.pairs import PAIR_SIZE, Pair, pairs_of
 from rgkernels.iteration import Iteration, Triple
 
-# In int16 this cuts the default schedule into 3 + 2 steps, and Polar Express into 2 + 3.
-_INT16_GAIN = 300
+# These cut the default schedule into 3 + 2 steps, and Polar Express into 2 + 2 + 1. Later runs
+# start from many large singular values, whose errors add up: as 2 + 3, Polar Express overshoots
+# by a tenth where a third of them are equal.
+_INT16_GAINS = 200, 100
 _FLOAT64_GAIN = 1e9
-# The kernels' guard on going without a restart holds where no singular value grows by more than
-# this. The default schedule's grow 485 times, and Polar Express's 989 times.
-_MAX_SLOPE = 500
+# The kernels' guard on going without a restart holds for schedules no steeper than the default,
+# whose slope is 3.44 in a step and 485 in all.
+_MAX_STEP_SLOPE, _MAX_SLOPE = 3.5, 500
 
 
 class Restart(IntEnum):
@@ -68,15 +70,16 @@ def plans(iteration: Iteration) -> list[list[Factor]]:
         square += run(first, end)
         first = end
 
-    runs = _spans(iteration, _INT16_GAIN)
+    runs = _spans(iteration, *_INT16_GAINS)
     oblong = [factor for span in runs for factor in run(*span)]
     elongated = []  # for a schedule that always needs its restarts
-    if len(runs) == 2 and math.prod(max(abs(a), 2) for a, _, _ in steps) <= _MAX_SLOPE:
+    slopes = [max(abs(a), 2) for a, _, _ in steps]
+    if len(runs) == 2 and max(slopes) <= _MAX_STEP_SLOPE and math.prod(slopes) <= _MAX_SLOPE:
         cut = len(steps) - (2 if oblong[-1].pair else 1)
         elongated = run(0, cut, paired=False) + run(cut, len(steps), restart=Restart.IF_NEEDED)
     thin = [factor for span in _spans(iteration, _FLOAT64_GAIN) for factor in run(*span, False)]
     return [square, oblong, elongated, thin]
 
 
-def _spans(iteration: Iteration, max_gain: float) -> list[tuple[int, int]]:
-    return list(pairwise(accumulate(map(len, iteration.segments(max_gain)), initial=0)))
+def _spans(iteration: Iteration, *gains: float) -> list[tuple[int, int]]:
+    return list(pairwise(accumulate(map(len, iteration.segments(*gains)), initial=0)))

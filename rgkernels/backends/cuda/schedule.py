@@ -23,11 +23,9 @@ Run = tuple[Triple, ...]
 @lru_cache(maxsize=64)
 def runs(iteration: Iteration, square: bool) -> list[Run]:
     """The steps between restarts. The Gram form saves nothing on a square matrix."""
-    if square or not iteration.steps:
+    if square:
         return [(step,) for step in iteration.steps]
-    first = iteration.segments(_FIRST_GAIN)[0]
-    rest = iteration._replace(steps=iteration.steps[len(first) :])
-    return [first, *rest.segments(_LATER_GAIN)]
+    return iteration.segments(_FIRST_GAIN, _LATER_GAIN)
 
 
 def growth(steps: Sequence[Triple]) -> float:
