@@ -16,6 +16,7 @@ from tests.accuracy import (
     plain_iteration,
     real_gradients,
     relative_error,
+    spiked_matrix,
 )
 from tests.ops.test_polar import polar_on, schedules
 
@@ -46,6 +47,12 @@ def test_contract_holds_on_real_gradients(gpu):
 @schedules
 def test_contract_holds_on_degenerate_matrices_in_the_gram_form(gpu, schedule):
     assert_contracts(gpu, list(degenerate_matrices(40, 130).values()), schedule, degenerate=True)
+
+
+@schedules
+def test_contract_holds_where_many_singular_values_are_large(gpu, schedule):
+    spikes = torch.linspace(0.5, 1, 128).tolist()
+    assert_contracts(gpu, [spiked_matrix(256, 384, spikes, bulk=0.0018)], schedule)
 
 
 @pytest.mark.slow
@@ -97,9 +104,9 @@ def test_a_result_does_not_depend_on_its_batch(gpu):
 
 
 def test_both_built_in_schedules_restart_after_two_steps():
-    for schedule in (DEFAULT_COEFFICIENTS, "polar_express"):
+    for schedule, lengths in ((DEFAULT_COEFFICIENTS, [2, 3]), ("polar_express", [2, 2, 1])):
         iteration = make_iteration(schedule, 5, 1e-7, "auto")
-        assert [len(run) for run in runs(iteration, square=False)] == [2, 3]
+        assert [len(run) for run in runs(iteration, square=False)] == lengths
         assert fits_float16(make_iteration(schedule, 100, 1e-7, "auto"))
 
 

@@ -14,8 +14,9 @@ UNIT = 128.0
 _LARGEST = 256.0
 # How far a run of the Gram form may amplify rounding error. The first sees the worst-conditioned
 # matrix. Both built-in schedules restart after two of five steps; a third step before the restart
-# quadruples the default's error, and makes Polar Express diverge.
-_FIRST_GAIN, _LATER_GAIN = 100.0, 200.0
+# quadruples the default's error, and makes Polar Express diverge. That schedule restarts after
+# the fourth too, or it would overshoot by a tenth where many singular values are large.
+_FIRST_GAIN, _LATER_GAIN = 100.0, 150.0
 
 Run = tuple[Triple, ...]
 
