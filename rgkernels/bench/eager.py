@@ -77,7 +77,7 @@ class Eager:
                 model.mul_(1 - decay)
             model.sub_(direction, alpha=self.lr * unit_gain(self.method, *param.shape))
             if model is not param:
-                _follow(param, model)
+                follow(param, model)
 
     def _start(self, param: Tensor, state: dict[str, Any]) -> None:
         state["momentum"] = torch.zeros_like(param)
@@ -99,9 +99,9 @@ class Eager:
             case "MuonSign":
                 return self._polar(m.sign()).sign_()
             case "EF21SignMuon":
-                return _follow(state["estimator"], self._polar(m))
+                return follow(state["estimator"], self._polar(m))
             case "EF21MuonUSign" | "EF21MuonSign":
-                return self._polar(_follow(state["estimator"], m))
+                return self._polar(follow(state["estimator"], m))
             case "NorMuon":
                 return self._normuon(m, state)
         raise ValueError(f"there is no method {self.method!r}")
@@ -124,7 +124,7 @@ class Eager:
         return o.mul_(gains * (squares.sum() / (squares * gains**2).sum().clamp(min=1e-30)).sqrt())
 
 
-def _follow(estimator: Tensor, target: Tensor) -> Tensor:
+def follow(estimator: Tensor, target: Tensor) -> Tensor:
     """E <- E + mean|Y - E| sign(Y - E)."""
     residual = target - estimator
     scale = residual.abs().mean()
