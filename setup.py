@@ -30,8 +30,8 @@ CSRC = Path(__file__).resolve().parent / "csrc"
 INSTRUCTION_SETS = {"portable": ""}
 if platform.machine().lower() in ("x86_64", "amd64"):
     INSTRUCTION_SETS |= {
-        "avx2": "-mavx2 -mfma",
-        "avx_vnni": "-mavx2 -mfma -mavxvnni",
+        "avx2": "-mavx2 -mfma -mf16c",
+        "avx_vnni": "-mavx2 -mfma -mf16c -mavxvnni",
         "avx512": "-mfma -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni",
     }
 

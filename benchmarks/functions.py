@@ -41,7 +41,8 @@ def _plain_polar(x: Tensor) -> Tensor:
 
 
 def _stacked_polar(matrices: list[Tensor]) -> list[Tensor]:
-    return [_plain_polar(torch.stack(alike)) for alike in grouped(matrices, lambda x: x.shape)]
+    stacks = (torch.stack(alike) for alike in grouped(matrices, lambda x: x.shape))
+    return [matrix for stack in stacks for matrix in _plain_polar(stack)]
 
 
 def _numpy_pack(x: Tensor) -> tuple[np.ndarray, Tensor]:

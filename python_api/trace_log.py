@@ -1,5 +1,6 @@
 """The trace-log wrapper: when to correct and when to analyze, around any optimizer."""
 
+import copy
 import json
 import math
 import warnings
@@ -96,7 +97,7 @@ class TraceLogRG(OptimizerWrapper):
             None if watch_every_steps is None else _count("watch_every_steps", watch_every_steps, 1)
         )
         self.process_group = process_group or getattr(base, "process_group", None)
-        self._supports = Supports(base, model, rule.ridge_relative, self.process_group)
+        self._supports = Supports(base, model, rule.ridge_relative)
         if watch_every_steps is not None:
             self._supports.layers()
         self._clocks = _Clocks()
@@ -104,14 +105,21 @@ class TraceLogRG(OptimizerWrapper):
         self._copies: dict[int, Tensor] = {}  # of the weights, as room for the next due step's
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_copies": {}}
+        return {**super().__getstate__(), "_copies": {}, "process_group": None}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "TraceLogRG":
+        """A copy works among the same ranks."""
+        twin = memo[id(self)] = type(self).__new__(type(self))
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        twin.process_group = self.process_group
+        return twin
 
     def __repr__(self) -> str:
         return f"TraceLogRG({self.base!r}, {self.rule!r})"
 
     def refresh_ranks(self) -> "pd.DataFrame":
         """Set each layer's rank to WeightWatcher's midpoint, and return the analysis."""
-        spectra = self._supports.analyze(self._supports.layers())
+        spectra = self._supports.analyze(self._supports.layers(), self.process_group)
         self._clocks.watched_before = self._clocks.step + 1
         return table(spectra, randomize=False)
 
@@ -192,7 +200,7 @@ class TraceLogRG(OptimizerWrapper):
         ):
             self.refresh_ranks()
         else:
-            self._supports.analyze_woken()
+            self._supports.analyze_woken(self.process_group)
 
     def _warn_if_idle(self, reasons: Mapping[int, str]) -> None:
         if all(reasons.values()):

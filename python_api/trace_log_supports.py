@@ -24,15 +24,13 @@ class Supports:
     That is how torch keys a checkpoint's state, so ranks too load into a model with other names.
     """
 
-    def __init__(
-        self, base: Optimizer, model: Model, ridge: float, process_group: "ProcessGroup | None"
-    ) -> None:
+    def __init__(self, base: Optimizer, model: Model, ridge: float) -> None:
         self.by_index: dict[int, Support] = {}
         self.names: dict[int, str] = {}
         self._indices: dict[str, int] = {}  # under each of a tied parameter's names
         self._layers: set[int] = set()
         self._base, self._model = base, reusable(model)
-        self._ridge, self._process_group = ridge, process_group
+        self._ridge = ridge
         self._find_names()
         if not self.names:
             raise ValueError(
@@ -74,27 +72,29 @@ class Supports:
             else:
                 self.by_index[index] = Support(rank, MANUAL)
 
-    def analyze(self, indices: list[int]) -> dict[str, Spectrum]:
+    def analyze(
+        self, indices: list[int], process_group: "ProcessGroup | None"
+    ) -> dict[str, Spectrum]:
         """Give these layers their midpoint ranks."""
         params = self.params()
         weights = {self.names[index]: params[index] for index in indices}
-        spectra = spectra_of(weights, False, self._ridge, self._process_group)
+        spectra = spectra_of(weights, False, self._ridge, process_group)
         for index, (row, _) in zip(indices, spectra.values(), strict=True):
             rank = row.get("midpoint_rank")
             self.by_index[index] = Support(rank, WATCHED, "" if rank else row["status"])
         return spectra
 
-    def analyze_woken(self) -> None:
+    def analyze_woken(self, process_group: "ProcessGroup | None") -> None:
         """Analyze the layers that were all zeros and no longer are."""
         if asleep := [i for i, support in self.items() if support.reason == ALL_ZEROS]:
             params = self.params()
             awake = map_wholes(
                 lambda _, wholes: [bool(weight.any()) for (weight,) in wholes],
                 [(params[index].detach(),) for index in asleep],
-                process_group=self._process_group,
+                process_group=process_group,
             )
             if woken := [index for index, is_awake in zip(asleep, awake, strict=True) if is_awake]:
-                self.analyze(woken)
+                self.analyze(woken, process_group)
 
     def checked(self, saved: dict[int, Support]) -> dict[int, Support]:
         """A checkpoint's supports, if they fit this model."""

@@ -35,14 +35,15 @@ def check_dense(tensor: Tensor, name: str, written: bool = False) -> None:
 
 def check_memory(tensor: Tensor, name: str, written: bool = False) -> None:
     """Raise unless the storage holds each entry, in a place of its own if it is to be `written`."""
-    if not has_own_storage(tensor) or not tensor.numel():
+    if not has_own_storage(tensor) or not (span := tensor.numel()):
         return
-    last = tensor.storage_offset()
-    for size, stride in zip(tensor.shape, tensor.stride(), strict=True):
-        if written and size > 1 and not stride:
-            raise RuntimeError(f"{name} is an expanded view: replace it with a clone()")
-        last += (size - 1) * stride
-    if tensor.untyped_storage().nbytes() < (last + 1) * tensor.itemsize:
+    if not tensor.is_contiguous():
+        span = 1
+        for size, stride in zip(tensor.shape, tensor.stride(), strict=True):
+            if written and size > 1 and not stride:
+                raise RuntimeError(f"{name} is an expanded view: replace it with a clone()")
+            span += (size - 1) * stride
+    if tensor.untyped_storage().nbytes() < (tensor.storage_offset() + span) * tensor.itemsize:
         raise RuntimeError(f"the storage of {name} was freed or shrunk: restore it first")
 
 
@@ -55,12 +56,18 @@ def dense(tensor: Tensor) -> Tensor:
     """`tensor` with its values in row-major memory, copied only if they are not there yet."""
     if tensor._is_zerotensor():  # autograd's lazy zeros, which have no memory
         return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
-    return tensor.detach().resolve_neg().contiguous()
+    if tensor.requires_grad:
+        tensor = tensor.detach()
+    return (tensor.resolve_neg() if tensor.is_neg() else tensor).contiguous()
 
 
 def public_op(function: Function) -> Function:
     """Runs with no autograd history, and as a graph break: torch.compile cannot follow pointers."""
-    eager = torch.no_grad()(function)
+
+    def eager(*args: Any, **kwargs: Any) -> Any:
+        with torch.set_grad_enabled(False):  # at half the cost of no_grad
+            return function(*args, **kwargs)
+
     uncompiled = torch._disable_dynamo(eager)  # whose first call imports the compiler, in a second
 
     @wraps(function)

@@ -56,8 +56,12 @@ def polar(
         outputs.append(target.mT if flipped else target)
         if source.numel():
             sources, targets = by_device[source.device]
-            sources.append(source.view(-1, *source.shape[-2:]))
-            targets.append(target.view(-1, *source.shape[-2:]))
+            sources.append(_as_stack(source))
+            targets.append(_as_stack(target))
     for device, (sources, targets) in by_device.items():
         backend_on(device).polar(sources, targets, iteration)
     return outputs[0] if isinstance(x, Tensor) else outputs
+
+
+def _as_stack(x: Tensor) -> Tensor:
+    return x.unsqueeze(0) if x.ndim == 2 else x.flatten(0, -3)

@@ -52,7 +52,7 @@ def unpack_signs(packed: PackedSigns, *, scaled: bool = False) -> Tensor:
             f"but bits is {tuple(bits.shape)} of {bits.dtype}"
         )
     scale = scale.reshape(()).to(out)
-    scale = (scale if scaled else scale.sign()) + scale * 0
+    scale = torch.add(scale if scaled else scale.sign(), scale, alpha=0)  # NaN unless finite
     if size:
         backend_on(bits.device).unpack_signs([dense(bits)], [scale], [out.view(-1)])
     return out

@@ -1,5 +1,8 @@
 """`TraceLogRG` under DDP and FSDP2 against one process."""
 
+import copy
+import pickle
+
 import pytest
 import torch
 from torch import nn
@@ -76,3 +79,20 @@ def _scaled(group):
 
 def test_with_local_gradients_one_ranks_overflow_skips_the_step_on_all(on_ranks):
     on_ranks(2, _scaled)
+
+
+def _copies(group):
+    for base in "Muon", "AdamW":
+        _, opt = run("ddp", group, base, {"0": 8})
+        twin, alone = copy.deepcopy(opt), pickle.loads(pickle.dumps(opt))
+        assert (twin.process_group, alone.process_group) == (group, None)
+        results = []
+        for each in opt, twin, alone:
+            results.append([param for members in each.param_groups for param in members["params"]])
+            feed(each, results[-1], range(3, 5))
+        assert_same(results[1], results[0], 0)
+        assert_same(results[2], results[0], 1e-6)
+
+
+def test_a_deep_copy_stays_among_the_ranks_and_a_pickle_goes_on_alone(on_ranks):
+    on_ranks(4, _copies)

@@ -204,6 +204,7 @@ void polar(Kernels::Views sources, Kernels::Views targets, const Iteration& iter
     const View<float> in = joined(x, from.stride), out = joined(x, to.stride);
     const double energy = sweep<float>(
         team, in.rows, in.cols, [=](int64_t row, int64_t col, int count, auto& sum) RG_LAMBDA {
+          prefetch_ahead(from.array, row * from.stride + col);
           const Floats entries = load<float>(from.array, row * from.stride + col, count);
           store(x.at(row, col), entries, count);
           sum.add_squares(entries);

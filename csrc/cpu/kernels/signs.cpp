@@ -19,6 +19,8 @@ void ef21_matrix(Team& team, Strided estimator, Strided target) {
   };
   const double error = sweep<T>(
       team, e.rows, e.cols, [=](int64_t row, int64_t col, int count, Wide<T>& sum) RG_LAMBDA {
+        prefetch_ahead(target.array, row * target.stride + col);
+        prefetch_ahead(estimator.array, row * estimator.stride + col);
         sum.add_magnitudes(load_target(row, col, count) - load(e.at(row, col), count));
       });
   const T mean_error = T(error / double(e.rows * e.cols));
@@ -70,6 +72,7 @@ template <class T>
 void pack_array(Team& team, Signs signs) {
   const double total = pack_values<T>(team, signs.bits, signs.size, signs.key,
                                       [=](int64_t at, int count, Wide<T>& sum) RG_LAMBDA {
+                                        prefetch_ahead(signs.values, at);
                                         const Vec<T> x = load<T>(signs.values, at, count);
                                         sum.add_magnitudes(x);
                                         return x;
