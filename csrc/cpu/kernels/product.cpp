@@ -20,36 +20,60 @@ struct Pass {
   int64_t left_words, right_words;
 };
 
+// The operands of a tile that is `Width` vectors wide, as kRows by two vectors. A tile of one
+// vector would wait for its loads, so it takes two rows at a time, against its even and its odd
+// columns.
 template <int Width>
-using Sums = Words[kTileRows][Width];
+struct Operands {
+  static constexpr int kRows = kTileRows * Width / 2;
+  using Sums = Words[kRows][2];
 
-template <int Width>
-RG_INLINE void add_one_pair(Sums<Width>& sums, const uint32_t* left, const uint32_t* right,
-                            int64_t right_words) {
-  Words columns[Width];
-  RG_UNROLL for (int j = 0; j < Width; ++j) columns[j] = load(right + j * right_words);
-  RG_UNROLL for (int i = 0; i < kTileRows; ++i) {
-    const Words row = broadcast(left[i]);
-    RG_UNROLL for (int j = 0; j < Width; ++j) add_pair_products(sums[i][j], row, columns[j]);
-  }
-}
+  const uint32_t *left, *right;
+  int64_t right_words;
 
-// (a0 + b1)(a1 + b0) = a0 b0 + a1 b1 + a0 a1 + b0 b1, and the last two are the panels' biases.
-template <int Width>
-RG_INLINE void add_two_pairs(Sums<Width>& sums, const uint32_t* left, const uint32_t* right,
-                             int64_t right_words) {
-  Words b0[Width], b1[Width];
-  RG_UNROLL for (int j = 0; j < Width; ++j) {
-    b0[j] = load(right + j * right_words);
-    b1[j] = load(right + j * right_words + kLanes);
+  RG_INLINE Words row(int pair, int i) const {
+    const uint32_t* words = left + pair * kLanes;
+    if (Width == 2) return broadcast(words[i]);
+    return Words(broadcast(load_bytes<uint64_t>(words + 2 * i)));
   }
-  RG_UNROLL for (int i = 0; i < kTileRows; ++i) {
-    const Words a0 = broadcast(left[i]), a1 = broadcast(left[i + kLanes]);
-    RG_UNROLL for (int j = 0; j < Width; ++j) {
-      add_pair_products(sums[i][j], add_pairs(a0, b1[j]), add_pairs(a1, b0[j]));
+  RG_INLINE Words column(int pair, int j) const {
+    const uint32_t* words = right + pair * kLanes;
+    if (Width == 2) return load(words + j * right_words);
+    return j == 0 ? load_doubled<0>(words) : load_doubled<1>(words);
+  }
+  RG_INLINE void advance(int pairs) { left += pairs * kLanes, right += pairs * kLanes; }
+
+  RG_INLINE void add_one_pair(Sums& sums) {
+    const Words b[] = {column(0, 0), column(0, 1)};
+    RG_UNROLL for (int i = 0; i < kRows; ++i) {
+      const Words a = row(0, i);
+      RG_UNROLL for (int j = 0; j < 2; ++j) add_pair_products(sums[i][j], a, b[j]);
     }
+    advance(1);
   }
-}
+
+  // (a0 + b1)(a1 + b0) = a0 b0 + a1 b1 + a0 a1 + b0 b1, and the last two are the panels' biases.
+  RG_INLINE void add_two_pairs(Sums& sums) {
+    const Words b0[] = {column(0, 0), column(0, 1)}, b1[] = {column(1, 0), column(1, 1)};
+    RG_UNROLL for (int i = 0; i < kRows; ++i) {
+      const Words a0 = row(0, i), a1 = row(1, i);
+      RG_UNROLL for (int j = 0; j < 2; ++j) {
+        add_pair_products(sums[i][j], add_pairs(a0, b1[j]), add_pairs(a1, b0[j]));
+      }
+    }
+    advance(2);
+  }
+
+  // Vector j of the tile's row i.
+  static RG_INLINE Floats result(const Sums& sums, int i, int j) {
+    const auto floats = [&](int i, int j)
+                            RG_LAMBDA { return __builtin_convertvector(Ints(sums[i][j]), Floats); };
+    if (Width == 2) return floats(i, j);
+    const Floats even = floats(i / 2, 0), odd = floats(i / 2, 1);
+    return i % 2 ? join_halves<1, 1>(even, odd, kEachLane)
+                 : join_halves<1, 0>(even, odd, kEachLane);
+  }
+};
 
 // Where a tile lies in any matrix that is laid out as the output.
 template <int Width>
@@ -147,28 +171,27 @@ __attribute__((noinline)) void multiply_tile(const Pass& pass, int64_t row, int6
   const Panel cols = panel_at(pass.right + uint64_t(col) / kLanes * right_words);
   if (pass.pairs >= kPrefetchPairs) prefetch_tile<Width>(pass.product, row, col);
 
-  Sums<Width> sums;
-  RG_UNROLL for (int i = 0; i < kTileRows; ++i) {
-    RG_UNROLL for (int j = 0; j < Width; ++j) {
-      sums[i][j] = Winograd ? -load(cols.bias + j * right_words) - rows.bias[lane + i] : Words{};
+  const Operands<Width> biases{rows.bias + lane, cols.bias, right_words};
+  typename Operands<Width>::Sums sums;
+  RG_UNROLL for (int i = 0; i < biases.kRows; ++i) {
+    RG_UNROLL for (int j = 0; j < 2; ++j) {
+      sums[i][j] = Winograd ? -biases.column(0, j) - biases.row(0, i) : Words{};
     }
   }
-  const uint32_t *left = rows.pairs + lane, *right = cols.pairs;
+  Operands<Width> operands{rows.pairs + lane, cols.pairs, right_words};
   int64_t pairs = pass.pairs;
   // Two pairs in Winograd's form and one plain keep all four pipes full.
-  for (; Winograd && pairs >= 3; pairs -= 3, left += 3 * kLanes, right += 3 * kLanes) {
-    add_two_pairs<Width>(sums, left, right, right_words);
-    add_one_pair<Width>(sums, left + 2 * kLanes, right + 2 * kLanes, right_words);
+  for (; Winograd && pairs >= 3; pairs -= 3) {
+    operands.add_two_pairs(sums);
+    operands.add_one_pair(sums);
   }
-  for (; pairs > 0; --pairs, left += kLanes, right += kLanes) {
-    add_one_pair<Width>(sums, left, right, right_words);
-  }
+  for (; pairs > 0; --pairs) operands.add_one_pair(sums);
 
   Tile<Width> tile;
   RG_UNROLL for (int j = 0; j < Width; ++j) {
     const Floats units = pass.product.alpha * load(cols.unit + j * right_words);
     RG_UNROLL for (int i = 0; i < kTileRows; ++i) {
-      tile[i][j] = __builtin_convertvector(Ints(sums[i][j]), Floats) * units * rows.unit[lane + i];
+      tile[i][j] = operands.result(sums, i, j) * units * rows.unit[lane + i];
     }
   }
   finish_tile(tile, pass.product, row, col);

@@ -154,6 +154,8 @@ RG_INLINE Words join_shorts(Words x, Words y) {
 
 RG_INLINE Words add_pairs(Words x, Words y) { return Words(Vec<uint16_t>(x) + Vec<uint16_t>(y)); }
 
+constexpr auto kEachLane = std::make_integer_sequence<int, kLanes>();
+
 // Within each group of 2 * Span lanes: the low (or high) half of x, then that half of y.
 template <int Span, int High, int... Lane>
 RG_INLINE Floats join_halves(Floats x, Floats y, std::integer_sequence<int, Lane...>) {
@@ -164,14 +166,29 @@ RG_INLINE Floats join_halves(Floats x, Floats y, std::integer_sequence<int, Lane
 #endif
 }
 
+// Each even (or odd) word twice.
+template <int Odd>
+RG_INLINE Words load_doubled(const uint32_t* from) {
+  Floats x;
+#ifdef __AVX512F__
+  // As assembly, since the load does this for nothing, but only if it is not shared.
+  const Floats& memory = *reinterpret_cast<const Floats*>(from);
+  if (Odd) asm("vmovshdup %1, %0" : "=v"(x) : "m"(memory));
+  if (!Odd) asm("vmovsldup %1, %0" : "=v"(x) : "m"(memory));
+#else
+  x = Floats(load(from));
+  x = join_halves<1, Odd>(x, x, kEachLane);
+#endif
+  return Words(x);
+}
+
 template <int Span = kLanes / 2>
 RG_INLINE void transpose(Floats (&block)[kLanes]) {
-  constexpr auto lanes = std::make_integer_sequence<int, kLanes>();
   RG_UNROLL for (int row = 0; row < kLanes; ++row) {
     if (row & Span) continue;
     const Floats x = block[row], y = block[row + Span];
-    block[row] = join_halves<Span, 0>(x, y, lanes);
-    block[row + Span] = join_halves<Span, 1>(x, y, lanes);
+    block[row] = join_halves<Span, 0>(x, y, kEachLane);
+    block[row + Span] = join_halves<Span, 1>(x, y, kEachLane);
   }
   if constexpr (Span > 1) transpose<Span / 2>(block);
 }
