@@ -117,7 +117,8 @@ def test_after_a_failure_the_fallback_takes_every_step_with_one_warning(
     monkeypatch.setattr(module, name, fault)
     with pytest.warns(RuntimeWarning, match=cause) as caught:
         assert torch.equal(trained(), expected)
-    assert len(caught) == 1
+    # Triton 3.6's interpreter has deprecation warnings of its own.
+    assert [warning.category for warning in caught].count(RuntimeWarning) == 1
     assert rgkernels.backend_for(expected) == "torch"
 
 
