@@ -13,13 +13,13 @@ from transformers import AutoConfig, AutoModel
 
 from benchmarks.functions import FUNCTIONS
 from rgkernels.bench.contestants import Contestant, Stepper, eager, ours
-from rgkernels.bench.methods import METHODS, OPTIMIZERS
+from rgkernels.bench.methods import METHODS
 from rgkernels.bench.peers import peers
 from rgkernels.bench.race import Race
 from rgkernels.bench.workloads import CPU_WORKLOADS, Data, Shape, workload
 from rgkernels.cli.output import say, show_table
 from rgkernels.operands import present
-from rgkernels.optim import METHODS as CLASSES
+from rgkernels.optim import METHODS as OPTIMIZERS
 from rgkernels.optim import param_groups
 
 CPU = torch.device("cpu")
@@ -93,7 +93,7 @@ def on_convolutions(method: str) -> Contestant:
         params = [nn.Parameter(kernel(matrix.detach())) for matrix in matrices]
         for param, matrix in zip(params, matrices, strict=True):
             param.grad = kernel(present(matrix.grad))
-        return CLASSES[method](params)
+        return OPTIMIZERS[method](params)
 
     return Contestant(method, build)
 

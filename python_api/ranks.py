@@ -15,7 +15,7 @@ from rgkernels.distributed.roll import agree_on, call_roll
 from rgkernels.distributed.schedule import assign
 from rgkernels.optim.auxiliary import adamw_settings
 from rgkernels.optim.base import MatrixOptimizer, Work
-from rgkernels.optim.hyperparameters import Group
+from rgkernels.optim.hyperparameters import LAYOUT_KEYS, Group
 
 
 class RankedOptimizer(MatrixOptimizer):
@@ -178,9 +178,7 @@ class RankedOptimizer(MatrixOptimizer):
             settings = self._settings(group) if group["use_muon"] else adamw_settings(group)
             if isinstance(settings.lr, Tensor):  # on a GPU, where reading it would take a wait
                 settings = settings._replace(lr=torch.nan)
-            keys = {
-                key: group.get(key) for key in ("adjust_lr_fn", "batch_dims", "split", "transposed")
-            }
+            keys = {key: group.get(key) for key in ("adjust_lr_fn", *LAYOUT_KEYS)}
             lines.append(f"group {number} with {settings} and {keys}")
             lines += [
                 f"parameter {position} of group {number}, {tuple(param.shape)} of {param.dtype}"

@@ -139,9 +139,8 @@ class Text:
             **{split: len(tokens.ids) for split, tokens in splits.items()},
             "sha256": digest(tokens.ids for tokens in splits.values()),
         }
-        if (
-            not settings.tokenizer
-        ):  # so that a run which began with any other is told why it differs
+        # So that a run which began with any other tokenizer is told why it differs.
+        if not settings.tokenizer:
             self.description["tokenizer"] = "trained without the held-out documents"
         self.probes = {
             split: self.rows(tokens, self.context, SPLIT_SEED).draw(settings.eval_size)

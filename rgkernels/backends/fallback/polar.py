@@ -1,6 +1,5 @@
 """The polar step on torch's matrix products."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import cache, reduce
@@ -8,6 +7,7 @@ from functools import cache, reduce
 import torch
 from torch import Tensor
 
+from rgkernels.buckets import grouped
 from rgkernels.iteration import Iteration, Triple
 from rgkernels.operands import COMPUTE_DTYPE
 
@@ -21,13 +21,13 @@ _MIN_HALVED_ENTRIES = 1 << 20
 
 
 def polar(sources: Sequence[Tensor], targets: Sequence[Tensor], iteration: Iteration) -> None:
-    alike = defaultdict(list)
-    for source, target in zip(sources, targets, strict=True):
-        alike[source.shape[1:], source.dtype].append((source, target))
+    alike = grouped(
+        zip(sources, targets, strict=True), lambda pair: (pair[0].shape[1:], pair[0].dtype)
+    )
     kind = sources[0].device.type
     has_autocast = torch.amp.is_autocast_available(kind)
     with torch.autocast(kind, enabled=False) if has_autocast else nullcontext():
-        for pairs in alike.values():
+        for pairs in alike:
             inputs, outputs = zip(*pairs, strict=True)
             result = _polar(torch.cat(inputs) if len(inputs) > 1 else inputs[0], iteration)
             torch._foreach_copy_(outputs, result.split([len(stack) for stack in outputs]))
