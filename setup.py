@@ -71,7 +71,7 @@ def write_cpu_build(writer: ninja.Writer, module: Path) -> None:
     for source in sorted(CSRC.glob("cpu/*.cpp")):
         objects += writer.build(f"{source.stem}.o", "compile", str(source))
     for name, isa in INSTRUCTION_SETS.items():
-        for source in sorted(CSRC.glob("cpu/kernels/*.cpp")):
+        for source in sorted(CSRC.glob("cpu/*/*.cpp")):
             variables = {"isa": f"-DRG_ISA={name} {isa}"}
             objects += writer.build(
                 f"{name}/{source.stem}.o", "compile", str(source), variables=variables

@@ -12,8 +12,8 @@ from torch.nn import Parameter
 import rgkernels
 from rgkernels.bench.contestants import Contestant
 from rgkernels.bench.eager import follow, newton_schulz
-from rgkernels.buckets import grouped
-from rgkernels.operands import present
+from rgkernels.core.buckets import grouped
+from rgkernels.core.operands import present
 
 
 def _calling(

@@ -10,7 +10,7 @@ shift || true
 mkdir -p "$out"
 cd "$root"
 python=${PYTHON:-python3}
-export PYTHONPATH=$root${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1
+export PYTHONPATH=$root/python_api${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1
 
 "$python" - <<'PYTHON'
 import importlib.util, sys

@@ -18,7 +18,7 @@ from rgkernels.bench.peers import peers
 from rgkernels.bench.race import Race
 from rgkernels.bench.workloads import CPU_WORKLOADS, Data, Shape, workload
 from rgkernels.cli.output import say, show_table
-from rgkernels.operands import present
+from rgkernels.core.operands import present
 from rgkernels.optim import METHODS as OPTIMIZERS
 from rgkernels.optim import param_groups
 

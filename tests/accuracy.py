@@ -6,7 +6,7 @@ import torch
 from sklearn.datasets import load_digits
 from torch import nn
 
-from rgkernels.iteration import DEFAULT_COEFFICIENTS, make_iteration
+from rgkernels.core.iteration import DEFAULT_COEFFICIENTS, make_iteration
 
 
 def relative_error(result, expected):

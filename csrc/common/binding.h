@@ -1,4 +1,5 @@
-// Reads what rgkernels/operands.py defines, and lists of tensors. Python has checked every tensor.
+// Reads what rgkernels/core/operands.py defines, and lists of tensors. Python has checked every
+// tensor.
 #pragma once
 
 #include <pybind11/pybind11.h>
@@ -33,7 +34,7 @@ inline Settings read_settings(const SettingsRow& row) {
   return {method, lr, decay, momentum, nesterov, coupled, cautious, seed, beta2, renormalize};
 }
 
-// A view of `Layout.packed` in rgkernels/layout.py.
+// A view of `Layout.packed` in rgkernels/core/layout.py.
 class Layout {
  public:
   struct Head {

@@ -1,4 +1,4 @@
-// What the kernels work on and with: rgkernels/operands.py as plain structs.
+// What the kernels work on and with: rgkernels/core/operands.py as plain structs.
 #pragma once
 
 #include <cstdint>
@@ -11,7 +11,7 @@
 
 namespace rg {
 
-// In the order of COMPUTE_DTYPE in rgkernels/operands.py.
+// In the order of COMPUTE_DTYPE in rgkernels/core/operands.py.
 enum class DType : int32_t { kFloat32, kFloat64, kBFloat16, kFloat16 };
 
 RG_INLINE int64_t size_of(DType dtype) {

@@ -1,4 +1,4 @@
-// The trace-log projection: rgkernels/trace_log.py as plain structs, and the arithmetic.
+// The trace-log projection: rgkernels/core/correction.py as plain structs, and the arithmetic.
 #pragma once
 
 #include <cmath>
@@ -9,7 +9,7 @@ namespace rg::trace_log {
 
 enum class Mode : int32_t { kTangent, kOneSided, kTracking };
 
-struct Rule {
+struct Correction {
   Mode mode;
   bool normalized;
   double gamma, scale;
@@ -48,7 +48,7 @@ struct Layer {
 constexpr double kVanishing = 1e-12;
 
 // Completes a record that holds its coordinate and sums. A factor of 0 leaves the layer untouched.
-RG_INLINE void decide(Record& record, const Rule& rule) {
+RG_INLINE void decide(Record& record, const Correction& rule) {
   const Sums<double> sums = record.sums;
   record.coefficient = record.factor = record.capped = 0;
   const bool finite = (record.coordinate + sums.drift + sums.normal_sq + sums.step_sq) * 0 == 0;

@@ -1,4 +1,4 @@
-// Reads `Layer` and `Rule.packed` of rgkernels/trace_log.py.
+// Reads `Layer` and `Correction.packed` of rgkernels/core/correction.py.
 #pragma once
 
 #include "common/binding.h"
@@ -8,7 +8,7 @@ namespace rg::trace_log {
 
 using RuleRow = std::tuple<int, bool, double, double, double, double>;
 
-inline Rule read_rule(const RuleRow& row) {
+inline Correction read_rule(const RuleRow& row) {
   const auto& [mode, normalized, gamma, scale, max_ratio, ridge] = row;
   return {Mode(mode), normalized, gamma, scale, max_ratio, ridge};
 }

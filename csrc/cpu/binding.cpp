@@ -1,11 +1,11 @@
 // rgkernels._cpu. It includes no torch header, so one build serves every version of torch.
 #include "common/binding.h"
 
-#include "common/form_binding.h"
+#include "common/signature_binding.h"
 #include "common/tally_binding.h"
 #include "common/trace_log_binding.h"
-#include "cpu/crew.h"
 #include "cpu/kernels.h"
+#include "cpu/thread_pool.h"
 
 using namespace rg;
 
@@ -31,7 +31,7 @@ static Iteration read_iteration(const IterationRow& row) {
 
 PYBIND11_MODULE(_cpu, module) {
   dlpack::connect();
-  forms::define(module);
+  signatures::define(module);
 
   const py::call_guard<py::gil_scoped_release> unlocked;
   using Isa = const InstructionSet&;

@@ -52,8 +52,9 @@ struct Kernels {
   void (*vote_signs)(const std::vector<Tally>&, int threads);
   void (*add_signs)(const std::vector<Tally>&, int threads);
   // Projects each layer that has a `param`, and writes the normal of any other. 0 if it declined.
-  std::vector<int> (*trace_log_run)(Layers, const trace_log::Rule&, const Lapack&, int threads);
-  void (*trace_log_project)(Layers, const trace_log::Rule&, int threads);
+  std::vector<int> (*trace_log_run)(Layers, const trace_log::Correction&, const Lapack&,
+                                    int threads);
+  void (*trace_log_project)(Layers, const trace_log::Correction&, int threads);
 };
 
 struct InstructionSet {
@@ -76,8 +77,9 @@ void pack_signs(const std::vector<Signs>&, int threads);
 void unpack_signs(const std::vector<Signs>&, int threads);
 void vote_signs(const std::vector<Tally>&, int threads);
 void add_signs(const std::vector<Tally>&, int threads);
-std::vector<int> trace_log_run(Kernels::Layers, const trace_log::Rule&, const Lapack&, int threads);
-void trace_log_project(Kernels::Layers, const trace_log::Rule&, int threads);
+std::vector<int> trace_log_run(Kernels::Layers, const trace_log::Correction&, const Lapack&,
+                               int threads);
+void trace_log_project(Kernels::Layers, const trace_log::Correction&, int threads);
 }  // namespace RG_ISA
 #endif
 

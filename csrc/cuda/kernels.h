@@ -53,6 +53,7 @@ void pack_signs(const Queue&, const std::vector<Signs>&);
 void unpack_signs(const Queue&, const std::vector<Signs>&);
 void vote_signs(const Queue&, const std::vector<Tally>&);
 void add_signs(const Queue&, const std::vector<Tally>&);
-void trace_log_project(const Queue&, const std::vector<trace_log::Layer>&, const trace_log::Rule&);
+void trace_log_project(const Queue&, const std::vector<trace_log::Layer>&,
+                       const trace_log::Correction&);
 
 }  // namespace rg::gpu

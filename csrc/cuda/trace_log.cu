@@ -38,7 +38,7 @@ struct Reduce : Sweep {
 };
 
 struct Decide {
-  trace_log::Rule rule;
+  trace_log::Correction rule;
 
   static int blocks(const Projection&) { return 1; }
 
@@ -70,7 +70,7 @@ struct Correct : Sweep {
 }  // namespace
 
 void trace_log_project(const Queue& queue, const std::vector<trace_log::Layer>& layers,
-                       const trace_log::Rule& rule) {
+                       const trace_log::Correction& rule) {
   std::vector<Projection> all = with_no_scratch<Projection>(layers);
   give_scratch(queue, all, [](const Projection& each) { return kSums * each.blocks(); });
   by_compute_type(all, [&](auto zero, const auto& projections) {

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import save_file
 from torch import nn
 
-from rgkernels.checkpoints import read_tensors
+from rgkernels.models.checkpoints import read_tensors
 
 WEIGHTS = {"a.weight": torch.arange(12.0).view(4, 3), "a.bias": torch.ones(4)}
 OTHER = {name: -tensor for name, tensor in WEIGHTS.items()}

@@ -3,7 +3,7 @@ import math
 import pytest
 
 from rgkernels.cli.scaling import FORMULAS
-from rgkernels.scaling import RULES, multiplier
+from rgkernels.core.rate_rules import RULES, multiplier
 
 
 def rows(out, start):

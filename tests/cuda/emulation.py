@@ -18,8 +18,8 @@ import pytest
 import torch
 
 import rgkernels
-from rgkernels import dispatch
 from rgkernels.backends.cuda import guard, runtime
+from rgkernels.ops import dispatch
 
 ROOT = Path(__file__).parents[2]
 HOST = Path(__file__).parent / "host"

@@ -10,7 +10,7 @@ import torch
 
 from rgkernels.backends.cuda import runtime, unguarded
 from rgkernels.backends.cuda.tiles import TILINGS, WHOLE_TILES
-from rgkernels.iteration import make_iteration
+from rgkernels.core.iteration import make_iteration
 
 triton = pytest.importorskip("triton")
 pytestmark = pytest.mark.slow

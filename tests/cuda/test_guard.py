@@ -7,10 +7,10 @@ import pytest
 import torch
 
 import rgkernels
-from rgkernels import dispatch
 from rgkernels.backends import Backend, cuda, fallback
 from rgkernels.backends.cuda import guard, newton_schulz, probes, runtime, unguarded
 from rgkernels.backends.cuda.tiles import WHOLE_TILES, Form
+from rgkernels.ops import dispatch
 from rgkernels.optim import Muon
 from tests.accuracy import assert_contract
 from tests.cuda.emulation import emulated_gpu

@@ -8,7 +8,7 @@ from rgkernels.backends import fallback
 from rgkernels.backends.cuda import runtime
 from rgkernels.backends.cuda.schedule import fits_float16, runs
 from rgkernels.backends.cuda.tiles import LONGEST_SIDE, form_of, padded
-from rgkernels.iteration import DEFAULT_COEFFICIENTS, make_iteration
+from rgkernels.core.iteration import DEFAULT_COEFFICIENTS, make_iteration
 from tests.accuracy import (
     assert_bounded,
     assert_contract,

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from rgkernels.backends import fallback
-from rgkernels.dispatch import backend_on
+from rgkernels.ops.dispatch import backend_on
 
 SIZES = [1, 7, 8, 9, 63, 65, 20_003]
 

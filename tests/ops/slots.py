@@ -4,9 +4,9 @@ from dataclasses import fields, replace
 
 import torch
 
-from rgkernels.iteration import DEFAULT_COEFFICIENTS, make_iteration
-from rgkernels.layout import matrix_layout
-from rgkernels.operands import COMPUTE_DTYPE, Method, Settings, Slot, Stage
+from rgkernels.core.iteration import DEFAULT_COEFFICIENTS, make_iteration
+from rgkernels.core.layout import matrix_layout
+from rgkernels.core.operands import COMPUTE_DTYPE, Method, Settings, Slot, Stage
 
 METHODS = {
     "Muon": Method(),

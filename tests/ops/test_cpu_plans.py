@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import rgkernels
 from rgkernels.backends.cpu import plan
 from rgkernels.backends.cpu.pairs import pairs_of
-from rgkernels.iteration import DEFAULT_COEFFICIENTS, make_iteration
+from rgkernels.core.iteration import DEFAULT_COEFFICIENTS, make_iteration
 from tests.accuracy import (
     assert_contract,
     degenerate_matrices,

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import rgkernels
-from rgkernels.iteration import DEFAULT_COEFFICIENTS, POLAR_EXPRESS
+from rgkernels.core.iteration import DEFAULT_COEFFICIENTS, POLAR_EXPRESS
 from tests.accuracy import (
     assert_bounded,
     assert_contract,

@@ -5,7 +5,7 @@ import torch
 
 import rgkernels
 from rgkernels.backends import fallback
-from rgkernels.dispatch import backend_on
+from rgkernels.ops.dispatch import backend_on
 from tests.ops.slots import METHODS, copy_slot, make_settings, make_slot
 
 sixteen_bits = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

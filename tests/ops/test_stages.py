@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import rgkernels
 from rgkernels.backends import fallback
-from rgkernels.dispatch import backend_on
+from rgkernels.ops.dispatch import backend_on
 from rgkernels.ops.step import step
 from tests.accuracy import assert_contract, real_gradients
 from tests.ops.slots import METHODS, copy_slot, make_settings, make_slot, tensors_of

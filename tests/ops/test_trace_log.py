@@ -5,11 +5,11 @@ import torch
 
 import rgkernels
 from rgkernels import trace_log_normal
-from rgkernels.backends.fallback import trace_log as fallback
-from rgkernels.dispatch import backend_on
-from rgkernels.operands import COMPUTE_DTYPE
+from rgkernels.backends.fallback import geometry as fallback
+from rgkernels.core.correction import MODES, NORMALIZATIONS, Correction, Layer, Record
+from rgkernels.core.operands import COMPUTE_DTYPE
+from rgkernels.ops.dispatch import backend_on
 from rgkernels.ops.trace_log import trace_log_correct
-from rgkernels.trace_log import MODES, NORMALIZATIONS, Layer, Record, Rule
 from tests import trace_log_reference as reference
 from tests.accuracy import degenerate_matrices, relative_error, trained_network
 
@@ -34,7 +34,9 @@ def assert_accurate_wherever_there_is_a_gap(weight, ranks):
         expected = reference.normal_from(svd, matrix, rank)
         step = torch.randn_like(matrix) / matrix.numel() ** 0.5 - expected / expected.norm()
         step = (step * matrix.norm()).to(weight)
-        after, _ = corrected(weight, step, rank, Rule("tangent", max_correction_ratio=math.inf))
+        after, _ = corrected(
+            weight, step, rank, Correction("tangent", max_correction_ratio=math.inf)
+        )
         correction = -expected * (expected * step.cpu()).sum() / expected.square().sum()
         assert relative_error(after - (weight + step), correction) < 1e-3, rank
 
@@ -135,7 +137,7 @@ def test_degenerate_weights_stay_finite_and_within_the_cap(device, mode):
     for name, weight in {**degenerate_matrices(40, 24), "zero": torch.zeros(40, 24)}.items():
         for rank in (3, 12, 24):
             weight, step = weight.to(device), 0.1 * torch.randn(40, 24, device=device)
-            after, record = corrected(weight, step, rank, Rule(mode))
+            after, record = corrected(weight, step, rank, Correction(mode))
             moved = float((after - (weight + step)).norm())
             assert moved <= 0.2501 * step.norm(), name
             claimed = abs(record.factor) * record.normal_sq**0.5
@@ -154,7 +156,7 @@ def test_the_projection_matches_the_fallback(kernel_device, dtype, mode):
             param, normal = (before + step).to(device, dtype), normal.to(COMPUTE_DTYPE[dtype])
             yield Layer(before.to(device, dtype), 1, param, key, normal.to(device), record)
 
-    ours, theirs, rule = list(layers(kernel_device)), list(layers("cpu")), Rule(mode)
+    ours, theirs, rule = list(layers(kernel_device)), list(layers("cpu")), Correction(mode)
     backend_on(kernel_device).trace_log_project(ours, rule)
     fallback.trace_log_project(theirs, rule)
     for one, other in zip(ours, theirs, strict=True):
@@ -168,7 +170,7 @@ def test_the_projection_matches_the_fallback(kernel_device, dtype, mode):
 def test_a_tiny_correction_survives_in_16_bits(device, dtype):
     before = torch.randn(300, 200).to(device, dtype)
     step = torch.zeros_like(before)
-    rule = Rule("tracking", gamma=torch.finfo(dtype).eps / 30, max_correction_ratio=math.inf)
+    rule = Correction("tracking", gamma=torch.finfo(dtype).eps / 30, max_correction_ratio=math.inf)
     after, record = corrected(before, step, 60, rule, key=5)
     moved = (reference.normal(before, 60) * (after.double() - before.double()).cpu()).sum()
     assert float(moved) == pytest.approx(-rule.gamma * record.coordinate, rel=0.1)
@@ -176,9 +178,9 @@ def test_a_tiny_correction_survives_in_16_bits(device, dtype):
 
 def test_strides_do_not_change_the_correction(device):
     before, step = torch.randn(2, 24, 6, 3, 3, device=device)
-    expected, _ = corrected(before, step, 8, Rule("tangent"))
+    expected, _ = corrected(before, step, 8, Correction("tangent"))
     strided = before.contiguous(memory_format=torch.channels_last)
-    after, _ = corrected(strided, step, 8, Rule("tangent"))
+    after, _ = corrected(strided, step, 8, Correction("tangent"))
     assert not after.is_contiguous()
     assert torch.equal(after, expected)
 
@@ -190,7 +192,7 @@ def test_the_bits_depend_on_neither_threads_nor_company(set_threads):
         set_threads(threads)
         layers = [Layer(before, 25, before + step) for before, step in pairs]
         with rgkernels.use_backend("cpu"):
-            trace_log_correct(layers, Rule("tangent"))
+            trace_log_correct(layers, Correction("tangent"))
         return layers
 
     for pair, one, many in zip(pairs, run(1, pairs), run(3, pairs), strict=True):

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from rgkernels import use_backend
-from rgkernels.ops import forms
+from rgkernels.ops import signatures
 from rgkernels.optim import EF21MuonSign, Muon, NorMuon, SignSGD, tensors
 from tests.optim.stepping import (
     assert_same,
@@ -125,12 +125,12 @@ def _misshapen_count(param, state):
 
 
 @pytest.fixture(params=["compiled", "python"])
-def _each_form_reader(request, monkeypatch):
+def _each_signature_reader(request, monkeypatch):
     if request.param == "python":
-        monkeypatch.setattr(forms, "extension", lambda: "it was not built")
+        monkeypatch.setattr(signatures, "extension", lambda: "it was not built")
 
 
-@pytest.mark.usefixtures("_each_form_reader")
+@pytest.mark.usefixtures("_each_signature_reader")
 @pytest.mark.parametrize("victim", ["tall", "bias"])
 @pytest.mark.parametrize(
     ("spoil", "message"),
@@ -201,7 +201,7 @@ def test_a_back_end_that_cannot_run_changes_nothing(variable, value, steps, monk
     assert_same(snapshot(optimizer), before)
 
 
-@pytest.mark.usefixtures("_each_form_reader")
+@pytest.mark.usefixtures("_each_signature_reader")
 @pytest.mark.parametrize("key", ["momentum_buffer", "second_momentum_buffer", "step"])
 @pytest.mark.parametrize(
     "convert",
@@ -215,7 +215,7 @@ def test_state_in_another_form_is_converted_and_not_misread(key, convert, device
     assert_same(snapshot(run(odd, [1])), snapshot(run(plain, [1])))
 
 
-@pytest.mark.usefixtures("_each_form_reader")
+@pytest.mark.usefixtures("_each_signature_reader")
 @every_method
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_tensors_that_have_not_changed_are_not_checked_again(method, dtype, monkeypatch):
@@ -296,7 +296,7 @@ def test_a_matrix_that_moves_onto_another_is_refused():
         optimizer.step()
 
 
-@pytest.mark.usefixtures("_each_form_reader")
+@pytest.mark.usefixtures("_each_signature_reader")
 def test_autograds_zeros_without_memory_count_as_zeros(device):
     lazy, plain = (run(mixed(Muon, device=device), [0]) for _ in range(2))
     lazy.zero_grad()

@@ -5,7 +5,7 @@ import torch
 
 import rgkernels
 from rgkernels.bench.eager import Eager
-from rgkernels.iteration import POLAR_EXPRESS
+from rgkernels.core.iteration import POLAR_EXPRESS
 from tests.accuracy import real_gradients, relative_error
 from tests.optim.method_runs import BARE, Run, direction, each_method, gaussians
 

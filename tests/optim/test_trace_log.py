@@ -7,7 +7,8 @@ import torch
 from torch import nn
 
 import rgkernels.optim
-from rgkernels.optim import TraceLogRG, trace_log_records
+from rgkernels.optim import TraceLogRG
+from rgkernels.optim.trace_log import records
 from tests import trace_log_reference as reference
 from tests.accuracy import relative_error
 from tests.trace_log_reference import WORKED
@@ -328,7 +329,7 @@ def test_a_row_is_plain_and_has_every_field():
 
 
 def test_only_the_newest_unread_rows_are_kept(monkeypatch):
-    monkeypatch.setattr(trace_log_records, "MAX_UNREAD_ROWS", 4)
+    monkeypatch.setattr(records, "MAX_UNREAD_ROWS", 4)
     opt = wrap(model := network(), mode="tangent")
     train(model, opt, 5)
     rows = opt.pop_step_stats()

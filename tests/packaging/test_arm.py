@@ -11,7 +11,7 @@ import torch
 
 from rgkernels.backends import fallback
 from rgkernels.backends.cpu.plan import plans
-from rgkernels.operands import COMPUTE_DTYPE
+from rgkernels.core.operands import COMPUTE_DTYPE
 from tests.accuracy import real_gradients, relative_error
 from tests.ops.slots import METHODS, copy_slot, make_settings, make_slot, tensors_of
 from tests.packaging.conftest import ROOT
@@ -28,7 +28,7 @@ def program(tmp_path_factory):
         pytest.skip(f"needs {COMPILER} and {EMULATOR}")
     folder = tmp_path_factory.mktemp("arm")
     cpu = ROOT / "csrc" / "cpu"
-    sources = [*cpu.glob("kernels/*.cpp"), cpu / "crew.cpp", cpu / "instruction_sets.cpp"]
+    sources = [*cpu.glob("*/*.cpp"), cpu / "thread_pool.cpp", cpu / "instruction_sets.cpp"]
     sources.append(Path(__file__).with_name("portable_step.cpp"))
     command = [COMPILER, "-std=c++17", "-O2", "-fno-strict-aliasing", "-pthread", "-static"]
 

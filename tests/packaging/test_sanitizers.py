@@ -14,7 +14,7 @@ def test_the_kernels_are_clean_under_address_and_undefined_behaviour_sanitizers(
         "LDFLAGS": SANITIZE,
         "RGKERNELS_REQUIRE_BUILD": "1",
         "RGKERNELS_BUILD_CUDA": "0",
-        "PYTHONPATH": str(checkout),
+        "PYTHONPATH": str(checkout / "python_api"),
     }
     build = [sys.executable, "setup.py", "-q", "build_ext", "--inplace"]
     subprocess.run(build, cwd=checkout, env=env, check=True)

@@ -56,6 +56,6 @@ def test_a_mistake_gets_a_message_and_writes_nothing(results, command, message):
 
 
 def test_the_package_never_imports_the_recipes():
-    sources = [*(ROOT / "rgkernels").rglob("*.py"), *(ROOT / "python_api").rglob("*.py")]
+    sources = list((ROOT / "python_api").rglob("*.py"))
     assert sources
     assert not [path for path in sources if "benchmarks.recipes" in path.read_text("utf-8")]

@@ -1,0 +1,82 @@
+"""What every back end provides. Each is a package with these functions.
+
+A call's tensors are checked, not empty, and on one device. Back ends run under `torch.no_grad`.
+A *stack* is a (batch, rows, cols) view whose last stride is 1.
+"""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from rgkernels.core.correction import Correction, Layer
+from rgkernels.core.iteration import Iteration
+from rgkernels.core.operands import Settings, Slot
+
+
+class Backend(Protocol):
+    def unavailable(self, device: torch.device) -> str | None:
+        """Why this back end cannot run on `device`, or None if it can."""
+
+    def prepare(self, slots: Sequence[Slot], settings: Settings) -> None:
+        """Advance the momentum, and write before(M) to each slot's `direction`."""
+
+    def polar(
+        self, sources: Sequence[Tensor], targets: Sequence[Tensor], iteration: Iteration
+    ) -> None:
+        """Write polar of each stack to its target, which has its dtype and may be itself."""
+
+    def apply(self, slots: Sequence[Slot], settings: Settings) -> None:
+        """Decay and move each parameter along after(`direction`), which may be overwritten."""
+
+    def step(self, slots: Sequence[Slot], settings: Settings) -> None:
+        """Prepare, polar and apply, in a bounded workspace. The slots have no `direction`."""
+
+    def ef21_update(self, estimators: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
+        """E <- E + mean|Y - E| sign(Y - E) for each matrix of each stack. E is 32 or 64 bits."""
+
+    def pack_signs(
+        self,
+        sources: Sequence[Tensor],
+        bits: Sequence[Tensor],
+        scales: Sequence[Tensor],
+        keys: Sequence[int],
+    ) -> None:
+        """Write each flat source's signs to `bits` and its mean magnitude to its 0-D scale.
+
+        Entry i is bit i % 8 of byte i // 8, set for plus; spare bits are clear. A zero takes the
+        top bit of `random_bits(key, i)`. A scale has its source's compute dtype.
+        """
+
+    def unpack_signs(
+        self, bits: Sequence[Tensor], scales: Sequence[Tensor], targets: Sequence[Tensor]
+    ) -> None:
+        """Write +-scale to each flat target."""
+
+    def vote_signs(
+        self,
+        ballots: Sequence[Tensor],
+        scales: Sequence[Tensor],
+        bits: Sequence[Tensor],
+        keys: Sequence[int],
+    ) -> None:
+        """Write the majority of each (voters, bytes) block of packed signs to its `bits`.
+
+        Each voter has a scale, and abstains if that is 0. A tie is broken as `pack_signs` does a
+        zero. Blocks and scales may have any stride from voter to voter.
+        """
+
+    def add_signs(
+        self, ballots: Sequence[Tensor], scales: Sequence[Tensor], targets: Sequence[Tensor]
+    ) -> None:
+        """Add the voters' mean of +-scale to each flat target, which has the scales' dtype."""
+
+    def trace_log_normals(self, layers: Sequence[Layer], rule: Correction) -> None:
+        """Write each layer's `normal`, and the geometry of its `record`. It has no `param`."""
+
+    def trace_log_project(self, layers: Sequence[Layer], rule: Correction) -> None:
+        """Complete each `record`, and add its factor times the `normal` to the `param`."""
+
+    def trace_log_correct(self, layers: Sequence[Layer], rule: Correction) -> None:
+        """Normals and projection, in a bounded workspace. The layers have no `normal`."""

@@ -1,0 +1,1 @@
+"""Plain data that every layer shares: operands, layouts, iterations and their plans, and rules."""

@@ -1,0 +1,68 @@
+"""The roll call before a step. Ranks that disagree on what will travel would hang or abort."""
+
+import hashlib
+from collections.abc import Sequence
+from itertools import zip_longest
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from rgkernels.distributed.link import Link
+
+
+def check_consistent(
+    links: Sequence[Link], lines: Sequence[str], flags: Sequence[bool]
+) -> list[int]:
+    """For each flag: 0 if no rank has set it, 1 if some have, and 2 if all have.
+
+    It raises on every rank unless all have the same `lines`, which describe the model and imply
+    the number of flags. `links` are the dimensions of a mesh, or a single group.
+    """
+    digests = [_digest("\n".join(lines).encode()), _digest(bytes(flags))]
+    lines_high, flags_high, lines_low, flags_low = _largest(
+        links, [*digests, *(-digest for digest in digests)], torch.int64
+    )
+    if lines_high != -lines_low:
+        raise RuntimeError(_difference(links, lines))
+    if flags_high == -flags_low:
+        return [2 * flag for flag in flags]
+    seen = _largest(links, [*flags, *(not flag for flag in flags)], torch.uint8)
+    return [some * (2 - lacking) for some, lacking in zip(seen, seen[len(flags) :], strict=False)]
+
+
+def agree_on(link: Link, tensor: Tensor) -> bool:
+    """Whether the ranks' `tensor` has one mean magnitude, beyond what rounding could change."""
+    size = tensor.abs().mean(dtype=torch.float32)
+    extremes = torch.stack([size, -size])
+    link.reduce(extremes, largest=True)()
+    highest, minus_lowest = extremes.tolist()
+    return not highest + minus_lowest > 1e-4 * highest
+
+
+def _digest(text: bytes) -> int:
+    return int.from_bytes(hashlib.blake2s(text, digest_size=7).digest(), "little")
+
+
+def _largest(links: Sequence[Link], values: Sequence[int], dtype: torch.dtype) -> list[int]:
+    tensor = torch.tensor(values, dtype=dtype, device=links[0].device)
+    for link in links:
+        link.reduce(tensor, largest=True)()
+    return tensor.tolist()
+
+
+def _difference(links: Sequence[Link], lines: Sequence[str]) -> str:
+    said = {dist.get_rank(): list(lines)}
+    for link in links:
+        said = {rank: theirs for some in link.gather(said) for rank, theirs in some.items()}
+    first = min(said)
+    rank, one, other = next(
+        (rank, *pair)
+        for rank in sorted(said)
+        for pair in zip_longest(said[first], said[rank], fillvalue="nothing more")
+        if pair[0] != pair[1]
+    )
+    return (
+        f"The ranks' models or hyperparameters differ: where rank {first} has {one}, rank {rank} "
+        f"has {other}. Build the same model and the same groups on every rank."
+    )

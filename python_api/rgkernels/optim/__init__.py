@@ -1,0 +1,31 @@
+"""The optimizers. Import them from `rgkernels.optim`."""
+
+from rgkernels.optim.methods import (
+    METHODS,
+    EF21MuonSign,
+    EF21MuonUSign,
+    EF21SignMuon,
+    Muon,
+    MuonSign,
+    MuonUSign,
+    NorMuon,
+    SignMuon,
+    SignSGD,
+)
+from rgkernels.optim.routing.groups import param_groups
+from rgkernels.optim.trace_log.optimizer import TraceLogRG
+
+__all__ = [
+    "METHODS",
+    "EF21MuonSign",
+    "EF21MuonUSign",
+    "EF21SignMuon",
+    "Muon",
+    "MuonSign",
+    "MuonUSign",
+    "NorMuon",
+    "SignMuon",
+    "SignSGD",
+    "TraceLogRG",
+    "param_groups",
+]

@@ -1,0 +1,1 @@
+"""Which parameters go to the method, and which to the auxiliary AdamW."""

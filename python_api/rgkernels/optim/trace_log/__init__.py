@@ -1,0 +1,1 @@
+"""`TraceLogRG`, and the parts of its step."""
