@@ -1,0 +1,95 @@
+"""The outline of a model of which only the names and shapes are known."""
+
+import re
+from collections.abc import Mapping
+
+from rgkernels.models import names
+from rgkernels.models.outline import Outline, Weight, is_vector_shaped
+from rgkernels.models.roles import Role
+
+Shape = tuple[int, ...]
+
+_LONGEST_KERNEL = 11  # of a nameless Conv1d; a longer last dimension is a matrix's side
+_RECURRENT = re.compile(r"weight_(ih|hh)(.*)")
+
+
+def outline_of(shapes: Mapping[str, Shape]) -> Outline:
+    located = {name: names.locate(name) for name in shapes}
+    by_path = {path: shapes[name] for name, (path, adapter) in located.items() if not adapter}
+    weights = [_weight(name, *located[name], shape, by_path) for name, shape in shapes.items()]
+    _mark_transposed(weights, by_path)
+    return Outline(weights)
+
+
+def role_by_shape(shape: Shape) -> Role:
+    """The role of a tensor that has no name."""
+    if len(shape) < 2 or (len(shape) > 2 and is_vector_shaped(shape)):
+        return Role.VECTOR
+    if len(shape) == 2:
+        return Role.HIDDEN
+    if shape[0] == 1:  # shaped to be added to a batch
+        return Role.TABLE
+    kernel = shape[2:]
+    is_square = len(kernel) > 1 and (kernel[-1] == kernel[-2] or 1 in kernel)
+    is_kernel = len(kernel) <= 3 and (is_square or max(kernel) <= _LONGEST_KERNEL)
+    return Role.HIDDEN if is_kernel else Role.UNKNOWN
+
+
+def _weight(
+    name: str, path: names.Path, adapter: bool, shape: Shape, by_path: dict[names.Path, Shape]
+) -> Weight:
+    is_layer = adapter or path[-1] == "weight"
+    layer = path[:-1] if is_layer and not adapter else path
+    word = next((part for part in reversed(layer) if not part.isdigit()), "")
+    weight = Weight(name, layer, shape, Role.HIDDEN, adapter)
+    is_gain = name.endswith(("weight_g", ".original0")) and is_vector_shaped(shape)
+    if not is_layer and (names.BUFFER.search(word) or _is_causal_mask(word, shape)):
+        weight.role = Role.VECTOR if word == "mask_token" else Role.BUFFER
+    elif len(shape) < 2 or is_gain:
+        weight.role = Role.VECTOR
+    elif len(shape) == 3 and names.EXPERTS.search(name) and not _is_convolution(weight, is_layer):
+        weight.stacked = True
+    elif is_layer and by_path.get((*layer, "bias")) == shape:  # a norm over several dimensions
+        weight.role = Role.VECTOR
+    elif is_layer and len(shape) > 2:
+        weight.convolution = True
+        weight.role = Role.DEPTHWISE if shape[1] == 1 else Role.HIDDEN
+    elif is_layer:
+        if names.TABLE_MODULE.search(word) and (*layer, "bias") not in by_path:
+            weight.role = Role.TABLE
+    elif recurrent := _RECURRENT.fullmatch(word):
+        rows, width = by_path.get((*path[:-1], f"weight_hh{recurrent[2]}"), shape)
+        weight.gates = max(rows // width, 1)
+    elif names.BIAS.search(word) or is_vector_shaped(shape):
+        weight.role = Role.VECTOR
+    elif names.TABLE.search(word) or (len(shape) > 2 and shape[0] == 1):
+        weight.role = Role.TABLE
+    elif len(shape) > 2:
+        weight.role = Role.UNKNOWN
+    return weight
+
+
+def _is_convolution(weight: Weight, is_layer: bool) -> bool:
+    return is_layer and weight.shape[-1] <= _LONGEST_KERNEL
+
+
+def _is_causal_mask(word: str, shape: Shape) -> bool:
+    """GPT-2 and its descendants call theirs `bias`."""
+    return word == "bias" and len(shape) == 4 and shape[:2] == (1, 1) and shape[2] == shape[3] > 1
+
+
+def _mark_transposed(weights: list[Weight], by_path: dict[names.Path, Shape]) -> None:
+    """A bias is as long as its weight's fan-out. A square matrix follows the layers beside it."""
+    parents = set()
+    for weight in weights:
+        bias = by_path.get((*weight.path, "bias"))
+        if weight.role is Role.HIDDEN and not weight.adapter and bias != weight.shape[:1]:
+            weight.transposed = bias == weight.shape[1:2]
+            if weight.transposed and len(weight.shape) == 2:
+                parents.add(weight.path[:-1])
+    for weight in weights:
+        if (
+            weight.path[:-1] in parents
+            and weight.shape == by_path.get((*weight.path, "bias"), ()) * 2
+        ):
+            weight.transposed = True
