@@ -3,7 +3,6 @@
 import os
 import shutil
 import subprocess
-import sys
 
 import pytest
 import torch
@@ -11,9 +10,7 @@ import torch
 from rgkernels.backends.cuda import runtime
 from tests.cuda.emulation import ROOT
 from tests.cuda.test_compiles import cuobjdump, resources
-
-# Stands in for a compiler, and makes an empty output.
-FAKE = '#!/bin/sh\nwhile [ $# -gt 1 ]; do [ "$1" = -o ] && : > "$2"; shift; done\nexit {}\n'
+from tests.packaging.conftest import EMPTY_OUTPUT, build_ext, script
 
 
 @pytest.fixture
@@ -45,23 +42,28 @@ def test_the_module_needs_no_cuda_library_and_reports_a_failed_launch(module):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("nvcc_status", "switch", "built"),
-    [(0, "", {"_cpu", "_cuda"}), (0, "0", {"_cpu"}), (1, "", {"_cpu"}), (1, "1", None)],
+    ("nvcc_works", "switch", "built"),
+    [
+        (True, "", {"_cpu.so", "_cuda.so"}),
+        (True, "0", {"_cpu.so"}),
+        (False, "", {"_cpu.so", "_cuda.txt"}),
+        (False, "1", None),
+    ],
 )
 def test_a_failed_cuda_build_spares_the_cpu_kernels_unless_it_was_required(
-    tmp_path, nvcc_status, switch, built
+    tmp_path, nvcc_works, switch, built
 ):
-    (tmp_path / "bin").mkdir()
-    for name, status in (("c++", 0), ("nvcc", nvcc_status)):
-        (tmp_path / "bin" / name).write_text(FAKE.format(status))
-        (tmp_path / "bin" / name).chmod(0o755)
-    variables = {
-        "CXX": str(tmp_path / "bin/c++"),
-        "CUDA_HOME": str(tmp_path),
-        "RGKERNELS_REQUIRE_BUILD": "1",
-        "RGKERNELS_BUILD_CUDA": switch,
-    }
-    command = [sys.executable, "setup.py", "build_ext", "-b", tmp_path, "-t", tmp_path / "objects"]
-    result = subprocess.run(command, cwd=ROOT, env=os.environ | variables, capture_output=True)
-    modules = {path.name.split(".")[0] for path in tmp_path.glob("rgkernels/*.so")}
-    assert (modules if result.returncode == 0 else None) == built, result.stderr
+    refusal = "nvcc fatal   : Unsupported gpu architecture"
+    script(tmp_path / "bin" / "nvcc", EMPTY_OUTPUT if nvcc_works else f"echo '{refusal}'; exit 1")
+    result = build_ext(
+        ROOT,
+        *("-b", tmp_path, "-t", tmp_path / "objects"),
+        CXX=script(tmp_path / "bin" / "c++", EMPTY_OUTPUT),
+        CUDA_HOME=str(tmp_path),
+        RGKERNELS_REQUIRE_BUILD="1",
+        RGKERNELS_BUILD_CUDA=switch,
+    )
+    made = {path.name.split(".")[0] + path.suffix for path in tmp_path.glob("rgkernels/*")}
+    assert (made if result.returncode == 0 else None) == built, result.stderr
+    if not nvcc_works:
+        assert (tmp_path / "rgkernels" / "_cuda.failure.txt").read_text().startswith(refusal)

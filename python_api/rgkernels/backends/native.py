@@ -20,16 +20,17 @@ def load_extension(name: str, compiler: str) -> Any:
     try:
         return importlib.import_module(f"rgkernels.{name}")
     except ModuleNotFoundError:
-        root = Path(__file__).parents[3]
-        if (root / "setup.py").exists():
+        package = Path(__file__).parents[1]
+        if (failure := package / f"{name}.failure.txt").exists():  # written by setup.py
+            reason, *log = failure.read_text(encoding="utf-8").splitlines()
+            rest = f"; {failure} has the whole log" if log else ""
+            return f"{name} could not be built when it was installed ({reason}){rest}"
+        if ((root := package.parents[1]) / "setup.py").exists():
             return (
                 f"it was imported from the source tree {root}, where {name} is not built: "
-                f"start Python in another folder, or run `pip install -e .` there with {compiler}"
+                f"run `pip install -e .` there with {compiler}"
             )
-        return (
-            f"{name} was not compiled when it was installed: install {compiler}, then "
-            "reinstall with RGKERNELS_REQUIRE_BUILD=1 and --no-cache-dir"
-        )
+        return f"{name} was left out when it was installed: reinstall it with {compiler}"
     except ImportError as error:
         return f"its compiled kernels do not load ({error}): reinstall it"
 

@@ -2,6 +2,7 @@
 
 import contextvars
 import ctypes
+import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -30,7 +31,7 @@ def peak_extra_bytes(step: Callable[[], object], device: torch.device) -> int | 
         return torch.cuda.max_memory_allocated(device) - before
 
     # torch's allocator sees neither our workspace nor oneDNN's, so malloc itself is sampled.
-    mallinfo = getattr(ctypes.CDLL(None), "mallinfo2", None)
+    mallinfo = getattr(ctypes.CDLL(None), "mallinfo2", None) if sys.platform == "linux" else None
     if mallinfo is None:
         return None
     mallinfo.restype = _MallocInfo
