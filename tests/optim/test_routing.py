@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.utils.parametrizations import weight_norm
 
 from rgkernels.optim import Muon, param_groups
+from tests.models.handwritten import Net
 from tests.optim.stepping import every_method, params_of, run
 
 SMALL = {
@@ -28,7 +29,7 @@ def table(model, **arguments):
     """{route: the names that take it}, without 1-D tensors. Numbers in names become *."""
     groups = Muon(param_groups(model, adamw_weight_decay=0.1, **arguments)).param_groups
     listed = [id(param) for group in groups for param in group["params"]]
-    assert sorted(listed) == sorted(id(p) for p in model.parameters() if p.requires_grad)
+    assert sorted(listed) == sorted(map(id, model.parameters()))
     routes = defaultdict(set)
     for group in groups:
         keys = [
@@ -116,7 +117,7 @@ MODELS = {
     ),
     "depthwise": (
         lambda: timm.create_model("mobilenetv2_050"),
-        {"adamw": {"conv_stem", "classifier"}},
+        {"adamw": {"conv_stem", "blocks.*.*.conv_dw", "classifier"}},
     ),
     "lstm": (
         lambda: named(embed=nn.Embedding(9, 4), lstm=nn.LSTM(4, 6, 2), out=nn.Linear(6, 9)),
@@ -131,10 +132,11 @@ MODELS = {
             stem=nn.Conv1d(2, 4, 3),
             conv=weight_norm(nn.Conv1d(4, 4, 3)),
             up=nn.ConvTranspose1d(4, 8, 2),
+            out=nn.Conv1d(8, 1, 1),
             norm=nn.LayerNorm((8, 5)),
         ),
         {
-            "adamw": {"stem"},
+            "adamw": {"stem", "out"},
             "muon batch_dims=0": {"conv.parametrizations.weight.original1"},
             "muon batch_dims=0 transposed=True": {"up"},
             "undecayed": {"conv.parametrizations.weight.original0", "norm", "norm.bias"},
@@ -146,12 +148,58 @@ MODELS = {
         ),
         {"undecayed": {"1"}},
     ),
-    "lora": (lambda: lora(llama(), target_modules=["q_proj", "down_proj"]), {}),
+    "lora": (
+        lambda: lora(llama(), target_modules=["q_proj", "down_proj"]),
+        {"adamw": {f"base_model.model.{name}" for name in LLAMA_ENDS}},
+    ),
+    "lora without a head": (
+        lambda: lora(hf.LlamaModel(hf.LlamaConfig(**SMALL)), target_modules="all-linear"),
+        {"adamw": {"base_model.model.embed_tokens"}},
+    ),
+    "a copy of the head beside another method's adapters": (
+        lambda: peft.get_peft_model(
+            timm.create_model("resnet10t", num_classes=64),
+            peft.LoHaConfig(target_modules=["layer4.0.conv2"], modules_to_save=["fc"]),
+        ),
+        {
+            "adamw": {
+                f"base_model.model.{name}"
+                for name in ("conv1.*", "fc.original_module", "fc.modules_to_save.default")
+            }
+        },
+    ),
+    "no head": (lambda: hf.LlamaModel(hf.LlamaConfig(**SMALL)), {"adamw": {"embed_tokens"}}),
+    "a head that is registered first": (
+        lambda: hf.XLMRobertaForSequenceClassification(hf.XLMRobertaConfig(**SMALL)),
+        {"adamw": {"classifier.out_proj", *(f"ro{name[:4]}a{name[4:]}" for name in BERT_TABLES)}},
+    ),
+    "mamba": (
+        lambda: hf.MambaModel(hf.MambaConfig(**SMALL)),
+        {"adamw": {"embeddings", "layers.*.mixer.conv1d", "layers.*.mixer.A_log"}},
+    ),
+    "xlnet": (
+        lambda: hf.XLNetModel(hf.XLNetConfig(vocab_size=50, d_model=16, n_layer=2, n_head=2)),
+        {
+            "adamw": {"word_embedding", "layer.*.rel_attn.seg_embed"}
+            | {f"layer.*.rel_attn.{name}" for name in "qkvor"},
+            "undecayed": {"mask_emb", *(f"layer.*.rel_attn.r_{name}_bias" for name in "rsw")},
+        },
+    ),
+    "bare tensors": (
+        lambda: Net(
+            grid=torch.empty(8, 2, 32, 16),
+            cube=torch.empty(8, 32, 16),
+            phases=torch.empty(16, 16, dtype=torch.complex64),
+            ffn=Net(w=torch.empty(4, 32, 16), gate=nn.Linear(16, 4), mix=nn.Linear(4, 16)),
+        ),
+        {"adamw": {"grid", "cube", "phases"}, "muon batch_dims=1": {"ffn.w"}},
+    ),
     "lora at the ends": (
         lambda: lora(llama(), target_modules=["q_proj", "embed_tokens", "lm_head"]),
         {
             "adamw": {f"base_model.model.lm_head.lora_{side}.default" for side in "AB"}
             | {f"base_model.model.model.embed_tokens.lora_embedding_{s}.default" for s in "AB"}
+            | {f"base_model.model.{name}.base_layer" for name in LLAMA_ENDS}
         },
     ),
     "in a training wrapper": (
@@ -211,8 +259,8 @@ def test_a_pattern_that_matches_nothing_is_an_error(arguments):
 def test_a_model_that_cannot_be_routed_says_why():
     with pytest.raises(TypeError, match="the model itself"):
         param_groups(nn.Linear(2, 2).parameters())
-    with pytest.raises(ValueError, match="no parameter that requires a gradient"):
-        param_groups(nn.Linear(2, 2).requires_grad_(False))
+    with pytest.raises(ValueError, match="no floating-point parameter"):
+        param_groups(nn.ReLU())
     with pytest.raises(ValueError, match="one forward pass"):
         param_groups(nn.LazyLinear(2))
 

@@ -1,5 +1,6 @@
 """The outline of a model whose modules are at hand."""
 
+import re
 from collections.abc import Iterator
 
 from torch import Tensor, nn
@@ -9,9 +10,9 @@ from rgkernels.models.outline import Outline, Weight, is_vector_shaped
 from rgkernels.models.roles import Role
 
 # Layers of `transformers` that store (fan-in, fan-out) and have no attribute that says so.
-_TRANSPOSED_CLASSES = ("Conv1D", "Llama4TextExperts")
-_NORMS = (nn.LayerNorm, nn.RMSNorm)
-_HOLDERS = (nn.ParameterList, nn.ParameterDict, nn.utils.parametrize.ParametrizationList)
+_TRANSPOSED_CLASSES = r"^(Conv1D|Llama4TextExperts)$"
+_TOWER_END = re.compile(r"(text|visual|image|audio)_projection")
+_OUTPUT_SIZES = ("num_classes", "n_classes", "num_labels", "vocab_size")
 
 
 def unwrapped(model: nn.Module) -> tuple[nn.Module, str]:
@@ -27,51 +28,58 @@ def unwrapped(model: nn.Module) -> tuple[nn.Module, str]:
 def outline_of(model: nn.Module) -> tuple[Outline, list[Tensor]]:
     """The outline, and the parameter that each of its weights stands for."""
     modules = dict(model.named_modules(remove_duplicate=False))
-    # Wrappers share a path with what they wrap, which comes later and so prevails.
-    paths = {name: module_path(name) for name in modules}
-    plain = {path: modules[name] for name, path in paths.items() if path is not None}
+    adapters = _peft_adapters(modules)
     outline = Outline([])
     params: list[Tensor] = []
     for name, param in model.named_parameters(remove_duplicate=False):
         if nn.parameter.is_lazy(param):
             raise ValueError(f"{name!r} has no shape yet: run one forward pass first")
-        path, adapter = names.locate(name)
-        if adapter:
-            holder = modules[name.rpartition(".")[0]]
-            weight = _weight(name, (*path, "weight"), param, holder)
-            weight.adapter, weight.path = True, path
-        else:
-            owner = path[:-1]
-            while owner and isinstance(plain[owner], _HOLDERS):
-                owner = owner[:-1]
-            weight = _weight(name, path, param, plain[owner], path[len(owner)])
-        outline.weights.append(weight)
+        place = names.locate(name, adapters)
+        outline.weights.append(_weight(name, place, param, _owner(name, modules)))
         params.append(param)
     declared = {head for module in modules.values() for head in _declared_heads(module)}
-    outline.declared_heads = {
-        path for name, path in paths.items() if path is not None and modules[name] in declared
-    }
-    for path, module in plain.items():
+    for path, module in modules_by_path(model).items():
         outline.classes[path] = type(module).__name__.removeprefix("FSDP")
+        outline.output_sizes |= _output_sizes(module)
         if isinstance(module, nn.Sequential):
             outline.sequences[path] = list(module._modules)
+    outline.declared_heads = {
+        names.locate_module(name).path for name, module in modules.items() if module in declared
+    }
     return outline, params
 
 
-def module_path(name: str) -> names.Path | None:
-    """Where a module would be in the plain model, or None if it is part of an adapter."""
-    path, adapter = names.locate(f"{name}.weight" if name else "weight")
-    return None if adapter else path[:-1]
+def modules_by_path(model: nn.Module) -> dict[names.Path, nn.Module]:
+    """The modules of the model as it was before anything wrapped or adapted them."""
+    modules = dict(model.named_modules(remove_duplicate=False))
+    adapters = _peft_adapters(modules)
+    places = {name: names.locate_module(name, adapters) for name in modules}
+    # A wrapper has the path of what it wraps, which comes later and so prevails.
+    return {place.path: modules[name] for name, place in places.items() if not place.adapter}
 
 
-def _weight(
-    name: str, path: names.Path, param: Tensor, module: nn.Module, attribute: str = "weight"
-) -> Weight:
+def _peft_adapters(modules: dict[str, nn.Module]) -> set[str]:
+    """The attributes under which PEFT's methods, LoRA or any other, keep their weights."""
+    tuners = [module for module in modules.values() if "base_layer" in module._modules]
+    return {name for tuner in tuners for name in getattr(tuner, "adapter_layer_names", ())}
+
+
+def _owner(name: str, modules: dict[str, nn.Module]) -> nn.Module:
+    """The module that computes with a parameter."""
+    holder, _, _ = name.rpartition(".")
+    if isinstance(modules[holder], nn.utils.parametrize.ParametrizationList):
+        return modules[holder.rpartition("parametrizations.")[0].removesuffix(".")]
+    if holder and isinstance(modules[holder], nn.ParameterList | nn.ParameterDict):
+        return _owner(holder, modules)
+    return modules[holder]
+
+
+def _weight(name: str, place: names.Place, param: Tensor, module: nn.Module) -> Weight:
+    attribute = place.attribute
     shape = tuple(param.shape)
-    layer = path[:-1] if path[-1] == "weight" else path
-    weight = Weight(names.without_wrappers(name), layer, shape, Role.HIDDEN)
+    weight = Weight(names.without_wrappers(name), place.path, shape, Role.HIDDEN, place.adapter)
     is_gain = name.endswith(("weight_g", ".original0")) and is_vector_shaped(shape)
-    if param.ndim < 2 or is_gain or names.BIAS.search(attribute) or isinstance(module, _NORMS):
+    if param.ndim < 2 or is_gain or names.VECTOR.search(attribute) or _is_norm(module):
         weight.role = Role.VECTOR
     elif attribute == "weight" and isinstance(module, nn.modules.conv._ConvNd):
         weight.convolution, weight.transposed, weight.groups = (
@@ -88,23 +96,44 @@ def _weight(
     elif is_vector_shaped(shape):
         weight.role = Role.VECTOR
     elif (
-        isinstance(module, nn.Embedding | nn.EmbeddingBag)
+        _is_table(module)
         or names.TABLE.search(attribute)
         or (param.ndim > 2 and shape[0] == 1)  # shaped to be added to a batch
     ):
         weight.role = Role.TABLE
     else:
         weight.stacked = param.ndim == 3 and _holds_experts(module, name, shape[0])
-        weight.transposed = getattr(module, "is_transposed", False) is True or any(
-            base.__name__ in _TRANSPOSED_CLASSES for base in type(module).__mro__
+        weight.transposed = getattr(module, "is_transposed", False) is True or _has_class(
+            module, _TRANSPOSED_CLASSES
         )
+        weight.bare = param.ndim == 2 and not weight.transposed
         if param.ndim > 2 and not weight.stacked:
             weight.role = Role.UNKNOWN
     return weight
 
 
+def _is_norm(module: nn.Module) -> bool:
+    is_layer = isinstance(module, nn.Linear | nn.modules.conv._ConvNd)  # as in LinearWithNorm
+    return not is_layer and _has_class(module, r"Norm(\dd)?$")
+
+
+def _is_table(module: nn.Module) -> bool:
+    return _has_class(module, r"Embedding(s|Bag)?$|PosEmbed|PositionBias$")
+
+
+def _has_class(module: nn.Module, pattern: str) -> bool:
+    """By name, since libraries write such layers anew instead of deriving them from torch's."""
+    return any(re.search(pattern, base.__name__) for base in type(module).__mro__)
+
+
 def _holds_experts(module: nn.Module, name: str, count: int) -> bool:
+    """Whether a name says so, or an attribute or a router has the same count."""
     counts = [value for key, value in vars(module).items() if names.EXPERTS.search(key)]
+    counts += [
+        child.out_features
+        for child in module.children()
+        if isinstance(child, nn.Linear) and child.out_features < child.in_features
+    ]
     return bool(names.EXPERTS.search(f"{type(module).__name__} {name}")) or any(
         isinstance(value, int) and value == count for value in counts
     )
@@ -113,6 +142,19 @@ def _holds_experts(module: nn.Module, name: str, count: int) -> bool:
 def _declared_heads(module: nn.Module) -> Iterator[nn.Module]:
     for getter in ("get_output_embeddings", "get_classifier"):
         if hasattr(type(module), getter):
-            declared = getattr(module, getter)()
+            try:
+                declared = getattr(module, getter)()
+            except (AttributeError, NotImplementedError):  # inherited by a model with no head
+                continue
             heads = declared if isinstance(declared, tuple | list) else [declared]  # distilled
             yield from (head for head in heads if isinstance(head, nn.Module))
+    if "projection_dim" in vars(module):  # the two towers of a contrastive model end in these
+        yield from (child for name, child in module.named_children() if _TOWER_END.fullmatch(name))
+
+
+def _output_sizes(module: nn.Module) -> set[int]:
+    holders = [module, vars(module).get("config")]
+    sizes = [
+        getattr(holder, "__dict__", {}).get(key) for holder in holders for key in _OUTPUT_SIZES
+    ]
+    return {size for size in sizes if isinstance(size, int)}

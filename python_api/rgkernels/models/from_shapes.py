@@ -14,10 +14,11 @@ _RECURRENT = re.compile(r"weight_(ih|hh)(.*)")
 
 
 def outline_of(shapes: Mapping[str, Shape]) -> Outline:
-    located = {name: names.locate(name) for name in shapes}
-    by_path = {path: shapes[name] for name, (path, adapter) in located.items() if not adapter}
-    weights = [_weight(name, *located[name], shape, by_path) for name, shape in shapes.items()]
+    places = {name: names.locate(name) for name in shapes}
+    by_path = {place.path: shapes[name] for name, place in places.items() if not place.adapter}
+    weights = [_weight(name, places[name], shape, by_path) for name, shape in shapes.items()]
     _mark_transposed(weights, by_path)
+    _mark_depthwise(weights)
     return Outline(weights)
 
 
@@ -36,12 +37,11 @@ def role_by_shape(shape: Shape) -> Role:
 
 
 def _weight(
-    name: str, path: names.Path, adapter: bool, shape: Shape, by_path: dict[names.Path, Shape]
+    name: str, place: names.Place, shape: Shape, by_path: dict[names.Path, Shape]
 ) -> Weight:
-    is_layer = adapter or path[-1] == "weight"
-    layer = path[:-1] if is_layer and not adapter else path
-    word = next((part for part in reversed(layer) if not part.isdigit()), "")
-    weight = Weight(name, layer, shape, Role.HIDDEN, adapter)
+    layer, is_layer = place.path, place.attribute == "weight"
+    word = names.last_word(layer) if is_layer else place.attribute
+    weight = Weight(name, layer, shape, Role.HIDDEN, place.adapter)
     is_gain = name.endswith(("weight_g", ".original0")) and is_vector_shaped(shape)
     if not is_layer and (names.BUFFER.search(word) or _is_causal_mask(word, shape)):
         weight.role = Role.VECTOR if word == "mask_token" else Role.BUFFER
@@ -53,19 +53,20 @@ def _weight(
         weight.role = Role.VECTOR
     elif is_layer and len(shape) > 2:
         weight.convolution = True
-        weight.role = Role.DEPTHWISE if shape[1] == 1 else Role.HIDDEN
     elif is_layer:
         if names.TABLE_MODULE.search(word) and (*layer, "bias") not in by_path:
             weight.role = Role.TABLE
     elif recurrent := _RECURRENT.fullmatch(word):
-        rows, width = by_path.get((*path[:-1], f"weight_hh{recurrent[2]}"), shape)
+        rows, width = by_path.get((*layer[:-1], f"weight_hh{recurrent[2]}"), shape)
         weight.gates = max(rows // width, 1)
-    elif names.BIAS.search(word) or is_vector_shaped(shape):
+    elif names.VECTOR.search(word) or is_vector_shaped(shape):
         weight.role = Role.VECTOR
     elif names.TABLE.search(word) or (len(shape) > 2 and shape[0] == 1):
         weight.role = Role.TABLE
     elif len(shape) > 2:
         weight.role = Role.UNKNOWN
+    else:
+        weight.bare = True
     return weight
 
 
@@ -93,3 +94,10 @@ def _mark_transposed(weights: list[Weight], by_path: dict[names.Path, Shape]) ->
             and weight.shape == by_path.get((*weight.path, "bias"), ()) * 2
         ):
             weight.transposed = True
+
+
+def _mark_depthwise(weights: list[Weight]) -> None:
+    """A kernel that reads one channel is depthwise, unless it is the only one: that is a stem."""
+    single = [w for w in weights if w.convolution and w.fan_in == 1 and not w.adapter]
+    for weight in single if len(single) > 1 else ():
+        weight.role, weight.groups = Role.DEPTHWISE, weight.shape[0]

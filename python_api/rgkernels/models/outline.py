@@ -9,7 +9,7 @@ from rgkernels.models.roles import Role
 
 @dataclass(eq=False)
 class Weight:
-    """One name of a tensor. Its role is the one that it has when looked at alone."""
+    """One use of a tensor. It starts with the role that it has when looked at alone."""
 
     name: str
     path: Path  # of its layer; a bare parameter is a layer of its own
@@ -19,8 +19,9 @@ class Weight:
     convolution: bool = False
     stacked: bool = False
     transposed: bool = False
+    bare: bool = False  # a matrix in no known layer, so either side may be its fan-out
     groups: int = 1  # of a convolution
-    gates: int = 1  # of a recurrent layer, whose rows are that many times its width
+    gates: int = 0  # of a recurrent layer, whose rows are that many times its width
 
     @property
     def fan_in(self) -> int:
@@ -33,17 +34,19 @@ class Weight:
     def fan_out(self) -> int:
         if self.convolution and self.transposed:
             return self.shape[1] * self.groups
-        return self.shape[self.stacked + self.transposed] // self.gates
+        return self.shape[self.stacked + self.transposed] // max(self.gates, 1)
 
 
 @dataclass
 class Outline:
+    """All but the weights are known only where the modules are at hand."""
+
     weights: list[Weight]
-    # The children of each module that runs them in order, with or without weights.
-    sequences: dict[Path, list[str]] = field(default_factory=dict)
     classes: dict[Path, str] = field(default_factory=dict)
+    sequences: dict[Path, list[str]] = field(default_factory=dict)  # each Sequential's children
     declared_heads: set[Path] = field(default_factory=set)
+    output_sizes: set[int] = field(default_factory=set)  # numbers of classes or tokens
 
 
 def is_vector_shaped(shape: tuple[int, ...]) -> bool:
-    return max(shape, default=1) == math.prod(shape) or len(shape) < 2
+    return len(shape) < 2 or max(shape) == math.prod(shape)

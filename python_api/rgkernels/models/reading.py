@@ -10,9 +10,11 @@ from collections.abc import Mapping, Sequence
 from torch import Tensor, nn
 
 from rgkernels.models import from_modules, from_shapes
-from rgkernels.models.ends import end_roles
+from rgkernels.models.heads import HeadFinder, reads_one_hot
 from rgkernels.models.outline import Outline, Weight
 from rgkernels.models.roles import Reading, Role
+from rgkernels.models.stems import find_stems
+from rgkernels.models.structure import Structure
 
 __all__ = ["Reading", "Role", "read_model", "read_shape", "read_shapes"]
 
@@ -44,11 +46,21 @@ def read_shape(shape: Sequence[int]) -> Reading:
 
 def _settle_roles(outline: Outline) -> None:
     """Mark the ends of the model, and give each adapter the role of the layer that it adapts."""
-    roles = end_roles(outline)
-    roles |= {w.path: w.role for w in outline.weights if w.role in (Role.TABLE, Role.DEPTHWISE)}
+    for weight in filter(lambda weight: reads_one_hot(weight, outline), outline.weights):
+        weight.role = Role.TABLE
+    structure = Structure(outline)
+    stems = find_stems(structure)
+    for head in HeadFinder(structure, stems).heads():
+        head.role = Role.HEAD
+    for stem in stems:
+        stem.role = Role.STEM
+    # An adapter's host is the layer at its path, or the only one that the module there wraps.
+    hosts = {path: layers[0] for path, layers in structure.under.items() if len(layers) == 1}
+    hosts |= {weight.path: weight for weight in structure.layers + structure.tables}
     for weight in outline.weights:
-        if weight.role in (Role.HIDDEN, Role.DEPTHWISE):
-            weight.role = roles.get(weight.path, weight.role)
+        is_matrix = weight.role not in (Role.VECTOR, Role.UNKNOWN)
+        if weight.adapter and is_matrix and weight.path in hosts:
+            weight.role = hosts[weight.path].role
 
 
 def _reading(uses: list[Weight]) -> Reading:
