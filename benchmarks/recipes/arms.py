@@ -58,10 +58,14 @@ def with_trace_log(arm: Arm) -> Arm:
 
 
 def build_optimizer(run: Run, model: Model) -> Optimizer:
-    """The arm's optimizer. Each of its groups names its `role`."""
+    """The arm's optimizer. Each of its groups names its `role`.
+
+    The partition is part of a recipe, so nothing is left to the package's routing.
+    """
     arm, params = run.optimization, model.by_role()
+    route = {"use_muon": True} if arm.optimizer in METHODS else {}
     groups = [
-        {"params": list(params[role].items()), "role": role, "lr": group.lr, **group.options}
+        {"params": list(params[role].items()), "role": role, "lr": group.lr} | route | group.options
         for role, group in arm.groups.items()
         if role in params
     ]

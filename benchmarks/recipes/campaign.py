@@ -15,6 +15,7 @@ from benchmarks.recipes.clients import run_clients
 from benchmarks.recipes.config import RecipeError, Run
 from benchmarks.recipes.data import Data, Source, load_data
 from benchmarks.recipes.loop import Training
+from benchmarks.recipes.migration import as_begun
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Machine:
 
 def run_all(runs: Sequence[Run], machine: Machine) -> None:
     """Train `runs`, which share their settings. Nothing starts if any of them cannot be resumed."""
+    runs = as_begun(runs)
     settings = runs[0].settings
     device = _checked_device(machine.device, settings.clients)
     data = load_data(settings, machine.source)
@@ -67,12 +69,10 @@ def _lock(folder: Path) -> filelock.AcquireReturnProxy:
 def _needs_training(run: Run, data: Data) -> bool:
     """Raises if the run's folder belongs to other settings."""
     folder = storage.run_folder(run)
-    for name in (storage.RECORD, storage.LATEST):
-        if (folder / name).exists():
-            stored = storage.read(folder / name)
-            storage.check_same_run(stored, storage.identity(run, data.description), folder)
-            return not stored.get("finished")
-    return True
+    if (stored := storage.stored_run(folder)) is None:
+        return True
+    storage.check_same_run(stored, storage.identity(run, data.description), folder)
+    return not stored.get("finished")
 
 
 def resume(run: Run, data: Data, device: torch.device, save_every: int) -> None:

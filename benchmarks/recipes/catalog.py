@@ -1,4 +1,8 @@
-"""The seven recipes. Their constants differ on purpose; changing one makes a new `version`."""
+"""The seven recipes. Their constants differ on purpose.
+
+Changing one changes the runs' fingerprints, so migration.py must then give stored runs the old one.
+docs/recipe-results.md has the sources of the published accuracies.
+"""
 
 from benchmarks.recipes.arms import adamw, muon, plain_method, sgd, with_trace_log
 from benchmarks.recipes.config import Arm, Settings
@@ -122,7 +126,7 @@ CIFAR_RESNET = Recipe(
         "cifar10",
         batch=128,
         epochs=75,
-        schedule="cosine_by_epoch",
+        schedule="annealing_by_epoch",
         augmentation="crop_flip",
         cifar_deviation=_CONVNET_DEVIATION,
     ),
@@ -141,6 +145,7 @@ FEDERATED = Recipe(
         micro_batch=64,
         steps=2000,
         eval_every=100,
+        schedule="annealing",
         augmentation="crop_flip",
         cifar_deviation=_CONVNET_DEVIATION,
         clients=11,

@@ -21,7 +21,7 @@ class Settings:
     steps: int | None = None
     eval_every: int | None = None
     eval_size: int | None = None  # images or rows of each split that are evaluated
-    schedule: str = "cosine"
+    schedule: str = "cosine"  # schedules.py has the others
     clip: float | None = None
     label_smoothing: float = 0.0
     bfloat16: bool = False
@@ -37,6 +37,7 @@ class Settings:
 
     # Text
     context: int | None = None
+    window: int | None = None  # of nanochat's short layers, if not a quarter of the context
     tokenizer: str | None = None  # without one, a BPE is trained on the data
     vocabulary: int | None = None
     rows: str | None = None

@@ -12,6 +12,7 @@ from rgkernels.optim import METHODS
 
 REFERENCE_BATCH = 2**19
 VOCABULARY = 32_768
+WINDOW_MULTIPLE = 128
 # role: rate, betas, decay
 ADAMW = {
     "head": (0.008, (0.8, 0.96), 0.01),
@@ -45,9 +46,12 @@ class NanochatRecipe(Recipe):
         if depth == 4:
             tokens, context = 32_768, 512
         context = overrides.get("context", context)
+        assert context
         batch = overrides.get("batch", max(1, tokens // context))
+        window = math.ceil(context / 4 / WINDOW_MULTIPLE) * WINDOW_MULTIPLE
         derived = {
             "context": context,
+            "window": None if depth == 4 or window == context // 4 else window,
             "batch": batch,
             "steps": budget // (batch * context),
             "train_tokens": 2 * budget,  # cropping leaves much of the text unread

@@ -13,6 +13,11 @@ def cosine(t: int, total: int, warmup: int, peak: float, floor: float) -> float:
     return floor + (peak - floor) * (1 + math.cos(math.pi * progress)) / 2
 
 
+def annealing(t: int, total: int) -> float:
+    """The share of the peak: half a cosine that would reach 0 only after the last t."""
+    return (1 + math.cos(math.pi * t / total)) / 2
+
+
 def nanochat_rate(t: int, total: int) -> float:
     """The share of the peak: 40 updates up, flat, then down to 0.05."""
     return (t + 1) / 40 if t < 40 else 1 - 0.95 * _cooled(t, total)
@@ -20,11 +25,6 @@ def nanochat_rate(t: int, total: int) -> float:
 
 def nanochat_momentum(t: int, total: int) -> float:
     return 0.85 + 0.12 * t / 400 if t < 400 else 0.97 - 0.07 * _cooled(t, total)
-
-
-def nanochat_decay(t: int, total: int) -> float:
-    """The share of the matrices' peak weight decay."""
-    return (1 + math.cos(math.pi * t / total)) / 2
 
 
 def _cooled(t: int, total: int) -> float:
@@ -41,10 +41,12 @@ def scheduled(run: Run, group: Group, t: int, total: int) -> dict[str, float]:
         keys = {"lr": group.lr * nanochat_rate(t, total)}
         if group.options.get("use_muon", True):
             keys["momentum"] = nanochat_momentum(t, total)
-            keys["weight_decay"] = group.options["weight_decay"] * nanochat_decay(t, total)
+            keys["weight_decay"] = group.options["weight_decay"] * annealing(t, total)
         return keys
     epoch = total // (settings.epochs or 1)
-    if settings.schedule == "cosine_by_epoch":
+    if settings.schedule.endswith("_by_epoch"):
         t, total, epoch = t // epoch, total // epoch, 1
+    if settings.schedule.startswith("annealing"):
+        return {"lr": group.lr * annealing(t, total)}
     warmup = arm.warmup_epochs * epoch + round(arm.warmup_fraction * total)
     return {"lr": cosine(t, total, warmup, group.lr, group.floor)}

@@ -41,6 +41,11 @@ def identity(run: Run, data: dict[str, Any]) -> Stored:
     return {"format": FORMAT, "fingerprint": fingerprint, "config": as_json(config)}
 
 
+def training_settings(config: Stored) -> Stored:
+    """The settings of a `config` that runs must share to be compared."""
+    return config["settings"] | {"spectra": None, "micro_batch": None}
+
+
 def differences(before: Any, now: Any, key: str = "") -> list[str]:
     if isinstance(before, dict) and isinstance(now, dict):
         return [
@@ -64,11 +69,21 @@ def check_same_run(stored: Stored, wanted: Stored, folder: Path) -> None:
 def _replacing(path: Path) -> Iterator[IO[bytes]]:
     """A file that takes `path`'s place only once all of it is on the disk."""
     partial = path.with_name(f"{path.name}.partial")
-    with partial.open("wb") as file:
-        yield file
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except (OSError, RuntimeError) as error:
+        # After a write has failed, torch.save raises an error of its own in closing the archive.
+        cause = error.__context__ if isinstance(error.__context__, OSError) else error
+        raise RecipeError(
+            f"{path} could not be saved ({cause}). What was saved before is whole, and the same "
+            "command goes on from it."
+        ) from error
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def write_record(path: Path, record: Stored) -> None:
@@ -79,6 +94,12 @@ def write_record(path: Path, record: Stored) -> None:
 def write_checkpoint(path: Path, checkpoint: Stored) -> None:
     with _replacing(path) as file:
         torch.save(checkpoint, file)
+
+
+def stored_run(folder: Path) -> Stored | None:
+    """The record in a run's folder, or else its checkpoint. None if the run has not begun."""
+    paths = (folder / name for name in (RECORD, LATEST))
+    return next((read(path) for path in paths if path.exists()), None)
 
 
 def read(path: Path) -> Stored:

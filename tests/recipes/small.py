@@ -8,6 +8,7 @@ import torch
 from torch.utils._pytree import tree_flatten
 
 from benchmarks.recipes.catalog import RECIPES
+from benchmarks.recipes.models import build_model
 
 SIDE = 12  # the smallest that every network takes
 ROOT = Path(__file__).parents[2]
@@ -29,6 +30,14 @@ def small_runs(recipe, arms=(), seeds=(1,), **overrides):
     """Runs of six updates on `machine`'s data."""
     overrides = SMALL[recipe] | {"eval_size": 4, "spectra": False} | overrides
     return RECIPES[recipe].runs(arms, seeds, **overrides)
+
+
+def hollow_model(recipe, **overrides):
+    """The recipe's model for its published data, without memory behind it."""
+    settings = RECIPES[recipe].settings(overrides)
+    shapes = {"mnist": (1, 28, 28), "cifar10": (3, 32, 32)}
+    with torch.device("meta"):
+        return build_model(settings, shapes.get(settings.dataset, (settings.context,)))
 
 
 def write_idx(folder, train=100, test=20):

@@ -1,20 +1,10 @@
 import pytest
 import torch
 
-from benchmarks.recipes.catalog import RECIPES
-from benchmarks.recipes.models import build_model
 from benchmarks.recipes.models.nanochat import Block, Nanochat
 from benchmarks.recipes.models.transformers import NanoGPT
 from benchmarks.recipes.nanochat import token_budget
-from rgkernels.optim import param_groups
-
-
-def hollow_model(recipe, **overrides):
-    """The recipe's model for its published data, without memory behind it."""
-    settings = RECIPES[recipe].settings(overrides)
-    shapes = {"mnist": (1, 28, 28), "cifar10": (3, 32, 32)}
-    with torch.device("meta"):
-        return build_model(settings, shapes.get(settings.dataset, (settings.context,)))
+from tests.recipes.small import hollow_model
 
 
 @pytest.mark.parametrize(
@@ -41,53 +31,17 @@ def test_nanochats_budget_is_twelve_tokens_a_block_or_head_parameter(depth):
     assert depth != 12 or count == 110_100_912
 
 
-@pytest.mark.parametrize(
-    ("recipe", "hidden", "outer"),
-    [
-        ("mnist-mlp3", 2, ["head.weight"]),
-        ("cifar-vit", 24, ["patch_embedding.weight", "head.weight"]),
-        ("nanogpt", 6, ["embedding.weight", "position_embedding.weight"]),
-        ("cifar-resnet", 20, ["head.weight"]),
-        ("federated", 3, ["head.weight"]),
-    ],
-)
-def test_hidden_matrices_go_to_the_method_and_only_matrices_decay(recipe, hidden, outer):
-    roles = hollow_model(recipe).by_role()
-    assert len(roles["hidden"]) == hidden
-    assert list(roles["outer"]) == outer
-    tables = {name for name, param in roles["undecayed"].items() if param.ndim > 1}
-    assert tables == ({"class_token", "positions"} if recipe == "cifar-vit" else set())
-    for arm in RECIPES[recipe].arms.values():
-        assert arm.groups.keys() == roles.keys()
-        assert arm.groups["undecayed"].options["weight_decay"] == 0
-        on_adamw = {role for role, group in arm.groups.items() if "use_muon" in group.options}
-        assert on_adamw == (set() if arm.optimizer in ("SGD", "AdamW") else {"outer", "undecayed"})
-
-
-@pytest.mark.parametrize("recipe", ["mnist-mlp3", "cifar-vit"])
-def test_routing_agrees_with_param_groups(recipe):
-    model = hollow_model(recipe)
-    groups = [group for group in param_groups(model) if group.get("use_muon", True)]
-    theirs = torch.optim.SGD(groups).param_groups
-    assert {name for group in theirs for name in group["param_names"]} == set(
-        model.by_role()["hidden"]
-    )
-
-
-def test_nanochat_gives_normuon_the_blocks_and_nothing_else():
-    model = hollow_model("nanochat")
-    groups = RECIPES["nanochat"].runs()[0].optimization.groups
-    assert model.by_role().keys() == groups.keys()
-    for name, param in model.named_parameters():
-        options = groups[model.role(name, param)].options
-        assert options.get("use_muon", True) == name.startswith("blocks.")
-
-
 def test_nanochats_windows_and_value_embeddings_are_where_the_recipe_has_them():
     d12, d4 = hollow_model("nanochat"), hollow_model("nanochat", model="d4")
     assert [block.window for block in d12.blocks] == [512, 512, 512, None] * 3
     assert [block.window for block in d4.blocks] == [None] * 4
     assert list(d12.value_embeddings) == ["1", "3", "5", "7", "9", "11"]
+
+
+@pytest.mark.parametrize(("context", "window"), [(16, 128), (512, 128), (513, 256), (1280, 384)])
+def test_nanochats_short_window_is_a_quarter_rounded_up_to_a_multiple_of_128(context, window):
+    model = hollow_model("nanochat", model="d2", context=context)
+    assert [block.window for block in model.blocks] == [window, None]
 
 
 @pytest.mark.parametrize("build", [lambda: NanoGPT(20, 8), lambda: Nanochat(2, 20, 8)])

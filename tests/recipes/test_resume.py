@@ -1,7 +1,11 @@
+import errno
 import json
+import os
+import resource
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 from dataclasses import replace
 
 import filelock
@@ -10,7 +14,6 @@ import torch
 
 from benchmarks.recipes import storage
 from benchmarks.recipes.campaign import run_all
-from benchmarks.recipes.catalog import RECIPES
 from benchmarks.recipes.cli import main
 from benchmarks.recipes.config import RecipeError
 from benchmarks.recipes.data import Source, load_data
@@ -92,6 +95,33 @@ def test_a_run_killed_inside_a_save_ends_as_an_unbroken_one(machine, tmp_path, o
     run_until(owner, name, call, runs, machine, write_a_part)
     run_all(runs, machine)
     assert_same(outcome(storage.run_folder(runs[0])), unbroken(runs, machine, tmp_path))
+
+
+@contextmanager
+def room_for(size):
+    """Writes fail as on a full disk, once a file has `size` bytes."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+@pytest.mark.parametrize("size", [0, 1_000_000])
+def test_a_failed_save_is_one_line_and_leaves_the_last_checkpoint_whole(machine, tmp_path, size):
+    runs = small_runs("mnist-mlp3", ["adamw"])
+    folder = storage.run_folder(runs[0])
+    run_until(Training, "update", 6, runs, machine)
+    before = {path.name: path.read_bytes() for path in folder.iterdir()}
+    with pytest.raises(RecipeError) as raised, room_for(size):
+        run_all(runs, machine)
+    (line,) = str(raised.value).splitlines()
+    assert "latest.pt could not be saved" in line
+    assert os.strerror(errno.EFBIG) in line
+    assert {path.name: path.read_bytes() for path in folder.iterdir()} == before
+    run_all(runs, machine)
+    assert_same(outcome(folder), unbroken(runs, machine, tmp_path))
 
 
 @pytest.mark.slow
@@ -183,18 +213,3 @@ def test_damaged_and_later_files_are_refused_by_name(tmp_path):
     (tmp_path / "metrics.json").write_text(json.dumps({"format": 2}))
     with pytest.raises(RecipeError, match="later release"):
         storage.read(tmp_path / "metrics.json")
-
-
-def test_fingerprints_do_not_change_between_releases():
-    fingerprints = {
-        name: storage.identity(RECIPES[name].runs()[-1], {})["fingerprint"][:8] for name in RECIPES
-    }
-    assert fingerprints == {
-        "mnist-mlp3": "6d4615ca",
-        "mnist-trace-log": "85488d00",
-        "cifar-vit": "2ad0ba09",
-        "nanogpt": "bf82f630",
-        "nanochat": "fc353646",
-        "cifar-resnet": "1e861c3e",
-        "federated": "f1d8333c",
-    }

@@ -1,4 +1,5 @@
 import pytest
+import torch
 from pytest import approx  # noqa: PT013
 
 from benchmarks.recipes.catalog import RECIPES
@@ -27,8 +28,6 @@ def test_cosine_passes_through_its_corners():
         ("nanogpt", "sgd_momentum", "hidden", 1221, 122, 0.05, 0.005),
         ("nanogpt", "adamw", "hidden", 1221, 12, 6e-4, 6e-5),
         ("nanogpt", "sgd_momentum_muon", "hidden", 1221, 61, 0.02, 0.002),
-        ("federated", "MuonSign", "hidden", 2000, 1, 0.02, 0),
-        ("federated", "MuonSign", "outer", 2000, 1, 1e-3, 0),
     ],
 )
 def test_arms_warm_up_to_their_peak_and_end_on_their_floor(
@@ -42,8 +41,26 @@ def test_the_image_schedules_move_by_epoch():
     updates = (0, 351, 352, 4 * 352, 299 * 352)
     rates = [keys_at("cifar-vit", "sgd_momentum", t, 300 * 352)["lr"] for t in updates]
     assert rates == approx([0.02, 0.02, 0.04, 0.1, 0.001])
-    rates = [keys_at("cifar-resnet", "Muon", t, 750)["lr"] for t in (0, 9, 370, 740)]
-    assert rates == approx([0.1, 0.1, 0.05, 0])
+
+
+@pytest.mark.parametrize(("role", "peak"), [("hidden", 0.1), ("outer", 1e-3)])
+@pytest.mark.parametrize(
+    ("recipe", "periods", "updates"), [("cifar-resnet", 75, 3), ("federated", 2000, 1)]
+)
+def test_the_eight_methods_anneal_as_torch_does_and_never_reach_0(
+    recipe, periods, updates, role, peak
+):
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=peak)
+    annealing, expected = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, periods), []
+    for _ in range(periods):
+        expected += annealing.get_last_lr() * updates
+        optimizer.step()
+        annealing.step()
+    (run,) = RECIPES[recipe].runs(["Muon"], [0])
+    group, total = run.optimization.groups[role], periods * updates
+    rates = [scheduled(run, group, t, total)["lr"] for t in range(total)]
+    assert rates == approx(expected)
+    assert rates[-1] > 0
 
 
 @pytest.mark.parametrize(

@@ -102,6 +102,43 @@ def test_text_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
     assert read_text(tmp_path / "a.txt") == PROSE
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Tags: +Projects +Shopping",
+        "+/v8- is how UTF-7 begins",
+        "\x1b[31mfailed\x1b[0m",
+        "\x1b[32mréussi\x1b[0m",
+        "a ~{VPND~} b \x1b$B$3$s\x1b(B",
+        "%PDF-1.4 is how a PDF begins",
+        '<meta charset="windows-1252"> café',
+        "# coding: cp037\nplain",
+        "é",
+    ],
+)
+def test_utf8_is_read_as_written_whatever_it_resembles(tmp_path, text):
+    (tmp_path / "a.txt").write_bytes(text.encode())
+    assert read_text(tmp_path / "a.txt") == text
+
+
+@pytest.mark.parametrize(
+    ("raw", "cause"),
+    [
+        ((PROSE + "é").encode()[:-1], "ends in the middle"),
+        ("The price was 5 €".encode()[:-1], "ends in the middle"),
+        ("I like it 😀".encode("utf-8-sig")[:-2], "ends in the middle"),
+        (PROSE.encode("utf-16")[:-1], "is not text"),
+        (b"\x89PNG\r\n\x1a\n" + bytes(range(256)), "is not text"),
+    ],
+    ids=["accents", "only ASCII before", "after a BOM", "UTF-16", "a picture"],
+)
+def test_a_file_that_is_cut_short_or_is_not_text_is_named(tmp_path, raw, cause):
+    (tmp_path / "whole.txt").write_text("whole")
+    (tmp_path / "other.txt").write_bytes(raw)
+    with pytest.raises(RecipeError, match=rf"other\.txt {cause}"):
+        folder_documents(tmp_path)
+
+
 def test_a_folder_gives_each_visible_text_once(tmp_path):
     files = {"a.txt": "one", "deep/er/B.TXT": "two", "c.md": "three", "a copy.txt": "one"}
     files |= {"empty.txt": "", "._a.txt": "junk", ".git/d.txt": "junk", "e.png": "junk"}

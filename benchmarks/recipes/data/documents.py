@@ -11,6 +11,8 @@ from benchmarks.recipes.config import RecipeError
 from benchmarks.recipes.data.base import SPLIT_SEED, Source
 
 SUFFIXES = (".txt", ".text", ".md", ".rst")
+# Ordinary text can look like one of these encodings: "+Projects" is valid UTF-7.
+SEVEN_BIT = ("utf-7", "hz", "iso2022_jp_2", "iso2022_jp_2004", "iso2022_jp_ext", "iso2022_kr")
 # name: repository, folder of Parquet files, revision
 CORPORA = {
     "fineweb-edu": (
@@ -42,11 +44,23 @@ def folder_documents(folder: Path) -> list[str]:
 def read_text(path: Path) -> str:
     """The same text, whichever encoding and line ends the file was saved with."""
     raw = path.read_bytes()
-    encoding = chardet.detect(raw, max_bytes=len(raw) + 1)["encoding"]
-    if encoding is None:
-        raise RecipeError(f"{path} is not text in a known encoding: save it as UTF-8, or move it.")
-    text = raw.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+    if _is_cut_short(raw):  # it would pass for an older encoding, with a wrong last character
+        raise RecipeError(f"{path} ends in the middle of a UTF-8 character: mend it, or move it.")
+    found = chardet.detect(raw, max_bytes=len(raw) + 1, exclude_encodings=SEVEN_BIT)
+    try:
+        text = raw.decode(found["encoding"] or "utf-8")
+    except UnicodeDecodeError as error:
+        raise RecipeError(f"{path} is not text ({error}): save it as UTF-8, or move it.") from None
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
     return unicodedata.normalize("NFC", text).lstrip("\n").rstrip()
+
+
+def _is_cut_short(raw: bytes) -> bool:
+    try:
+        raw.decode("utf-8")
+    except UnicodeDecodeError as error:
+        return error.reason == "unexpected end of data"
+    return False
 
 
 def corpus_documents(name: str, source: Source) -> Iterator[str]:

@@ -18,4 +18,4 @@ def build_model(settings: Settings, input_shape: tuple[int, ...]) -> Model:
     assert settings.vocabulary
     if settings.model == "nanogpt":
         return NanoGPT(settings.vocabulary, *input_shape)
-    return Nanochat(int(settings.model[1:]), settings.vocabulary, *input_shape)
+    return Nanochat(int(settings.model[1:]), settings.vocabulary, input_shape[0], settings.window)

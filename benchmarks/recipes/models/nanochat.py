@@ -64,7 +64,9 @@ class Block(nn.Module):
 class Nanochat(Model):
     angles: Tensor
 
-    def __init__(self, depth: int, vocabulary: int, context: int) -> None:
+    def __init__(
+        self, depth: int, vocabulary: int, context: int, window: int | None = None
+    ) -> None:
         super().__init__()
         width = width_at(depth)
         with_values = range((depth - 1) % 2, depth, 2)
@@ -74,7 +76,7 @@ class Nanochat(Model):
             {str(i): nn.Embedding(vocabulary, width) for i in with_values}
         )
         self.blocks = nn.ModuleList(
-            Block(width, None if i in sees_all else context // 4, i in with_values)
+            Block(width, None if i in sees_all else window or context // 4, i in with_values)
             for i in range(depth)
         )
         self.head = nn.Linear(width, vocabulary, bias=False)

@@ -50,7 +50,7 @@ def load_results(recipe: str) -> Results:
 
 def _shared(record: Stored) -> dict[str, Any]:
     config = record["config"]
-    settings = config["settings"] | {"spectra": None, "micro_batch": None}  # same training
+    settings = storage.training_settings(config)
     return {"version": config["version"], "settings": settings, "data": config["data"]}
 
 
