@@ -78,6 +78,11 @@ def threading_flag(compiler: str, folder: Path) -> str:
     return "-fopenmp" if shared else "-pthread"
 
 
+def escaped(path: Path) -> str:
+    """ninja's writer escapes the spaces in a path, but not a dollar sign."""
+    return ninja.escape(str(path))
+
+
 def write_rules(writer: ninja.Writer, compile: str, link: str) -> None:
     compile = f"{ninja.escape(compile)} $isa -MMD -MF $out.d -c $in -o $out"
     writer.rule("compile", compile, depfile="$out.d", deps="gcc")
@@ -106,13 +111,13 @@ def write_cpu_build(writer: ninja.Writer, folder: Path, module: Path) -> None:
     objects = []
     variables = {"isa": " ".join(f"-DRG_BUILT_{name.upper()}" for name in known)}
     for source in sorted(CSRC.glob("cpu/*.cpp")):
-        objects += writer.build(f"{source.stem}.o", "compile", str(source), variables=variables)
+        objects += writer.build(f"{source.stem}.o", "compile", escaped(source), variables=variables)
     for name, flags in known.items():
         variables = {"isa": f"-DRG_ISA={name} {flags}"}
         for source in sorted(CSRC.glob("cpu/*/*.cpp")):
             target = f"{name}/{source.stem}.o"
-            objects += writer.build(target, "compile", str(source), variables=variables)
-    writer.build(str(module), "link", objects)
+            objects += writer.build(target, "compile", escaped(source), variables=variables)
+    writer.build(escaped(module), "link", objects)
 
 
 def find_nvcc() -> str:
@@ -138,8 +143,8 @@ def write_cuda_build(writer: ninja.Writer, folder: Path, module: Path) -> None:
     )
     objects = []
     for source in sorted([*CSRC.glob("cuda/*.cpp"), *CSRC.glob("cuda/*.cu")]):
-        objects += writer.build(f"{source.stem}.o", "compile", str(source))
-    writer.build(str(module), "link", objects)
+        objects += writer.build(f"{source.stem}.o", "compile", escaped(source))
+    writer.build(escaped(module), "link", objects)
 
 
 BUILDS = {"rgkernels._cpu": write_cpu_build, "rgkernels._cuda": write_cuda_build}

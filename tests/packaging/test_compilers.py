@@ -37,6 +37,13 @@ def test_an_unknown_instruction_set_costs_only_itself(checkout, tmp_path, refusa
     assert compiled == listed == {"portable", "avx2", "avx512"}
 
 
+def test_the_checkout_may_have_any_name(checkout, tmp_path):
+    checkout = checkout.rename(tmp_path / "Zoë's $copy (2)")
+    compiler = script(tmp_path / "c++", ONLY_PROBES_AND_THE_LIST, EMPTY_OUTPUT)
+    result = build_ext(checkout, "--inplace", CXX=compiler)
+    assert list(checkout.glob("python_api/rgkernels/_cpu.*.so")), result.stderr
+
+
 @pytest.fixture
 def reason(checkout, monkeypatch):
     """What the package in `checkout` says of its missing CPU module."""
