@@ -1,3 +1,4 @@
+import ctypes
 import math
 
 import pytest
@@ -5,6 +6,7 @@ import torch
 
 import rgkernels
 from rgkernels import trace_log_normal
+from rgkernels.backends.cpu import gram_normals
 from rgkernels.backends.fallback import geometry as fallback
 from rgkernels.core.correction import MODES, NORMALIZATIONS, Correction, Layer, Record
 from rgkernels.core.operands import COMPUTE_DTYPE
@@ -212,6 +214,21 @@ def test_the_kernel_itself_serves_ordinary_weights(monkeypatch):
             assert relative_error(normal @ wide.T * rank / 2, torch.eye(rank)) < 1e-3
         else:
             assert relative_error(normal, reference.normal(weight, rank, "raw")) < 2e-4
+
+
+def test_a_lapack_with_64_bit_integers_is_not_called(monkeypatch):
+    from scipy.linalg import cython_lapack
+
+    signature = gram_normals._STEDC.replace("int", "int64_t").encode()
+    new_capsule = ctypes.PYFUNCTYPE(
+        ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p
+    )(("PyCapsule_New", ctypes.pythonapi))
+    monkeypatch.setitem(cython_lapack.__pyx_capi__, "dstedc", new_capsule(1, signature, None))
+    monkeypatch.setattr(gram_normals, "_lapack", gram_normals._lapack.__wrapped__)
+    weight = torch.randn(40, 24, dtype=torch.float64)
+    with rgkernels.use_backend("cpu"), pytest.warns(RuntimeWarning, match="dstedc.*int64_t"):
+        normal, _ = trace_log_normal(weight, 8)
+    assert relative_error(normal, reference.normal(weight, 8)) < 1e-9
 
 
 def test_autocast_does_not_lower_the_precision(device):

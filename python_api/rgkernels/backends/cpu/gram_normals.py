@@ -2,6 +2,8 @@
 (it is zero, nearly singular at its rank, or nearly orthogonal), and torch then finds that one."""
 
 import ctypes
+import re
+import warnings
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
@@ -13,6 +15,9 @@ from rgkernels.backends.fallback import geometry as fallback
 from rgkernels.backends.native import mark_written
 from rgkernels.core.correction import Correction, Layer
 from rgkernels.core.operands import present
+
+# `Stedc` in csrc/cpu/kernels.h, as Cython spells it.
+_STEDC = "void (char *, int *, T *, T *, T *, int *, T *, int *, int *, int *, int *)"
 
 
 def trace_log_normals(layers: Sequence[Layer], rule: Correction) -> None:
@@ -31,8 +36,10 @@ def trace_log_correct(layers: Sequence[Layer], rule: Correction) -> None:
 
 def _run_or_decline(layers: Sequence[Layer], rule: Correction) -> list[Layer]:
     """Finds each normal, and projects where there is a `param`. Returns the layers left undone."""
+    if (lapack := _lapack()) is None:
+        return list(layers)
     threads = torch.get_num_threads()
-    routines, blas = _lapack()
+    routines, blas = lapack
     # The layers already run side by side, and BLAS's own threads would change the bits.
     with blas.limit(limits=1):
         done = kernels().trace_log_run(layers, rule.packed, routines, threads)
@@ -40,17 +47,31 @@ def _run_or_decline(layers: Sequence[Layer], rule: Correction) -> list[Layer]:
 
 
 @cache
-def _lapack() -> tuple[tuple[int, ...], Any]:
-    """The addresses of sstedc and dstedc, which torch does not expose, and their thread pools."""
+def _lapack() -> tuple[tuple[int, ...], Any] | None:
+    """The addresses of sstedc and dstedc, which torch does not expose, and their thread pools.
+
+    None if SciPy's take other arguments than the kernels pass, as with 64-bit integers.
+    """
     from scipy.linalg import cython_lapack
     from threadpoolctl import ThreadpoolController
 
-    name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
+    signature_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
         ("PyCapsule_GetName", ctypes.pythonapi)
     )
     address_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
         ("PyCapsule_GetPointer", ctypes.pythonapi)
     )
-    capsules = [cython_lapack.__pyx_capi__[name] for name in ("sstedc", "dstedc")]
-    routines = tuple(address_of(capsule, name_of(capsule)) for capsule in capsules)
-    return routines, ThreadpoolController().select(user_api="blas")
+    routines = []
+    for real in "sd":
+        capsule = cython_lapack.__pyx_capi__[f"{real}stedc"]
+        signature = signature_of(capsule)
+        if re.sub(rf"\w*cython_lapack_{real}\b", "T", signature.decode()) != _STEDC:
+            warnings.warn(
+                f"SciPy's {real}stedc is declared as {signature.decode()}, which the trace-log "
+                "kernels cannot call. Torch finds the normals instead, more slowly.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+            return None
+        routines.append(address_of(capsule, signature))
+    return tuple(routines), ThreadpoolController().select(user_api="blas")
