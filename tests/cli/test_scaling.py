@@ -41,6 +41,19 @@ def test_compare_takes_the_users_shapes_and_rules(command):
     assert "is not supported" in command.error("scaling --rules adam")
 
 
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ("--rules power:-1e9", "range of float32"),
+        ("--rules power:0.5,1e9", "range of float32"),
+        ("--shapes 99999999999999999999x2", "too large"),
+        ("--shapes 2x2:99999999999999999999", "too large"),
+    ],
+)
+def test_a_number_out_of_range_is_one_line(command, options, cause):
+    assert cause in command.error(f"scaling {options}")
+
+
 def test_the_measured_norm_is_a_little_under_that_of_independent_signs(command):
     out = command("scaling --measure")
     ((_, exact, five_steps),) = rows(out, "mean")

@@ -6,6 +6,7 @@ import pickle
 import pytest
 import torch
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torch.distributed.fsdp import fully_shard
 
 from rgkernels import optim
@@ -96,3 +97,43 @@ def _copies(group):
 
 def test_a_deep_copy_stays_among_the_ranks_and_a_pickle_goes_on_alone(on_ranks):
     on_ranks(4, _copies)
+
+
+def _sharded(group, sharded=True, **options):
+    torch.manual_seed(0)
+    model = nn.Linear(9, 12, bias=False)
+    model.moe = nn.Module()
+    model.moe.experts = nn.Parameter(torch.randn(3, 14, 10))
+    base = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
+    opt = optim.TraceLogRG(base, model, "tracking", watch_every_steps=None, **options)
+    opt.set_supports({"weight": 4, "moe.experts": 5})
+    if sharded:  # after the optimizer was built, as Accelerate does it
+        fully_shard(model, mesh=models.mesh_of(group))
+        base.param_groups[0]["params"] = list(model.parameters())
+    return model, opt
+
+
+def _experts(group):
+    (model, opt), (plain, single) = _sharded(group), _sharded(group, sharded=False)
+    get_optimizer_state_dict(model, opt)
+    feed(opt, list(model.parameters()), range(2)), feed(single, list(plain.parameters()), range(2))
+    assert_same(list(model.parameters()), list(plain.parameters()), 1e-6)
+    assert_same(opt.pop_step_stats(), single.pop_step_stats(), 1e-4)
+
+
+def test_experts_that_are_sharded_later_and_a_dummy_step_leave_the_run_of_one_process(on_ranks):
+    on_ranks(4, _experts)
+
+
+def _zero_on_one_rank(group):
+    model, opt = _sharded(group)
+    opt.param_groups[0]["lr"] = 0.0
+    for param in model.parameters():
+        param.grad = torch.zeros_like(param)
+        param.grad.to_local().fill_(group.rank())
+    opt.step()
+    return len(opt.pop_step_stats())
+
+
+def test_a_first_step_at_a_rate_of_zero_counts_on_a_rank_that_has_only_zeros(on_ranks):
+    assert on_ranks(2, _zero_on_one_rank) == [4, 4]

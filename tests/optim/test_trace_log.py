@@ -176,20 +176,6 @@ def test_a_resume_is_exact(device, base, dtype):
     assert resumed[1].state is resumed[1].base.state
 
 
-def test_a_checkpoint_of_the_first_format_loads():
-    opt = wrap(model := network(), ranks=None, mode="tangent")
-    saved = opt.base.state_dict()
-    saved["param_groups"][0]["trace_log_rg"] = (
-        '{"version": 1, "clocks": {"step": 7, "was_due": true, "watched_before": null}, '
-        '"supports": {"2": {"rank": 4, "source": "manual", "reason": ""}}, "corrected": [2]}'
-    )
-    opt.load_state_dict(saved)
-    train(model, opt, 1)
-    (row,) = opt.pop_step_stats()
-    assert (row["global_step"], row["parameter"], row["retained_rank"]) == (8, "2.weight", 4)
-    assert (row["status"], row["is_first_due"], row["is_first_apply"]) == ("ok", False, False)
-
-
 def test_checkpoints_pass_between_the_wrapper_and_its_base():
     model = network()
     train(model, plain := BASES["AdamW"](model), 2)
@@ -361,6 +347,66 @@ def test_every_kind_of_hook_runs_once():
     assert calls == [(opt, kind) for kind in kinds]
 
 
+def test_a_schedule_free_base_is_switched_through_the_wrapper():
+    schedulefree = pytest.importorskip("schedulefree")
+    model = network()
+    base = schedulefree.AdamWScheduleFree(model.parameters(), lr=0.01)
+    opt = TraceLogRG(base, model, "tangent", watch_every_steps=None)
+    opt.set_supports(RANKS)
+    opt.train()
+    train(model, opt, 3)
+    stepped = model[0].weight.detach().clone()
+    opt.eval()
+    assert not torch.allclose(model[0].weight, stepped)
+    opt.train()
+    torch.testing.assert_close(model[0].weight, stepped)
+    assert not hasattr(wrap(model), "train")
+
+
+def test_the_exact_model_is_reached_and_is_corrected_with_the_parameters():
+    def exact(model, opt):
+        with opt.using_exact():
+            return model[2].weight.detach().clone()
+
+    model, plain = network(), network()
+    opt, base = wrap(model, "EF21MuonSign", mode="tangent"), BASES["EF21MuonSign"](plain)
+    train(model, opt, 1), train(plain, base, 1)
+    correction = model[2].weight - plain[2].weight
+    assert correction.any()
+    wanted = exact(model, opt)
+    assert not torch.allclose(wanted, model[2].weight)
+    torch.testing.assert_close(wanted, exact(plain, base) + correction)
+    opt.restore_exact()
+    assert torch.equal(model[2].weight, wanted)
+
+
+def test_stepping_in_the_backward_pass_is_refused():
+    with pytest.raises(RuntimeError, match="completed step"):
+        wrap(network(), "Muon").in_backward()
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_parameters_that_a_framework_replaces_keep_their_ranks(named):
+    model, plain = network(), network()
+    base = BASES["SGD"](model)
+    opt = TraceLogRG(
+        base, model.named_parameters() if named else model, "tangent", watch_every_steps=None
+    )
+    opt.set_supports(RANKS)
+    model.load_state_dict(network().state_dict(), assign=True)
+    base.param_groups[0]["params"] = list(model.parameters())
+    train(model, opt, 2), train(plain, wrap(plain, mode="tangent"), 2)
+    assert_same(model, plain)
+
+
+def test_a_parameter_that_moves_to_another_group_keeps_its_rank():
+    model, plain = network(), network()
+    opt = wrap(model, mode="tangent")
+    opt.add_param_group({"params": opt.param_groups[0]["params"].pop(0)})
+    train(model, opt, 2), train(plain, wrap(plain, mode="tangent"), 2)
+    assert_same(model, plain)
+
+
 def test_a_correction_is_seen_by_autograd(device):
     model = network(device)
     opt = wrap(model, mode="tracking", max_correction_ratio=None)
@@ -400,11 +446,6 @@ def test_a_due_step_without_ranks_raises_before_anything_moves():
     with pytest.raises(RuntimeError, match="no layer has a rank"):
         train(model, opt, 1)
     assert_same(model, network())
-
-
-def test_ranks_that_would_never_be_used_are_warned_of():
-    with pytest.warns(UserWarning, match="watch_every_steps=None"):
-        wrap(network(), watch_every_steps=500)
 
 
 @pytest.mark.parametrize(

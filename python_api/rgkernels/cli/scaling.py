@@ -69,6 +69,7 @@ def _list_rules() -> None:
 
 
 def _compare(layers: dict[str, Shape], rules: list[str]) -> None:
+    tables = []  # all are made before any is shown, since a rule may be refused
     for family, title in _FAMILIES.items():
         # Rules that agree on every layer share a column.
         columns = defaultdict(list)
@@ -80,7 +81,9 @@ def _compare(layers: dict[str, Shape], rules: list[str]) -> None:
         if columns:
             headers = ["layer", "m x n", *("\n= ".join(names) for names in columns.values())]
             rows = zip(layers, map(shape_text, layers.values()), *columns, strict=True)
-            show_table(f"lambda, {title}", headers, rows)
+            tables.append((f"lambda, {title}", headers, rows))
+    for table in tables:
+        show_table(*table)
 
 
 def _measure(layers: dict[str, Shape]) -> None:

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from functools import lru_cache
-from math import isfinite, sqrt
+from math import isfinite, log2, sqrt
 from typing import Literal, NamedTuple
 
 # "lmo" steps have singular values near 1; "sign" steps have entries of +-1.
 Family = Literal["lmo", "sign"]
 Multiplier = Callable[[int, int], float]
+
+_FLOAT32_OCTAVES = 126  # on each side of 1
 
 
 class RateRule(NamedTuple):
@@ -71,4 +73,13 @@ def _power_rule(name: str) -> RateRule:
             f"Adjust learning rate function {name} is not supported: adjust_lr_fn must be None, "
             f"'original', {', '.join(map(repr, RULES))}, 'power:p' or 'power:p,q'"
         )
-    return RateRule(_tall, lambda m, n: n**-p * m**-q, "Sign steps should scale as n^-p m^-q.")
+
+    def power(m: int, n: int) -> float:
+        if abs(p) * log2(n) + abs(q) * log2(m) > _FLOAT32_OCTAVES:
+            raise ValueError(
+                f"adjust_lr_fn={name!r} scales a {m} x {n} matrix's rate beyond the range of "
+                "float32: the usual exponents are from 0 to 1"
+            )
+        return n**-p * m**-q
+
+    return RateRule(_tall, power, "Sign steps should scale as n^-p m^-q.")

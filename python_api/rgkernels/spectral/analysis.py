@@ -1,52 +1,43 @@
-"""A layer's spectrum with WeightWatcher's two boundaries, and the table of them."""
+"""The analysis of a model in memory, whose tensors may be sharded."""
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
-import torch
 from torch import Tensor
 
-from rgkernels.core.correction import DEFAULT_RIDGE, matrix_shape
+from rgkernels.core.correction import DEFAULT_RIDGE
+from rgkernels.distributed.dtensor import is_dtensor
 from rgkernels.distributed.gather import map_gathered
-from rgkernels.spectral.layers import NO_LAYERS, Model, layer_weights, reusable
+from rgkernels.spectral.layers import (
+    NO_LAYERS,
+    UNKNOWN_LAYOUT,
+    Index,
+    Model,
+    has_rows,
+    left_out,
+    matrix_indices,
+    matrix_name,
+    parameters_of,
+    reusable,
+)
+from rgkernels.spectral.progress import progress_bar
+from rgkernels.spectral.table import Spectrum, rows_of, table
 
 if TYPE_CHECKING:
     import pandas as pd
     from torch.distributed import ProcessGroup
 
-OK = "ok"
-ALL_ZEROS = "all zeros"
-_LEAST_COUNT = 3
 
-# Each column's dtype. All of them can hold a missing value.
-_COLUMNS = {
-    "status": "object",
-    "N": "Int64",
-    "M": "Int64",
-    "alpha": "float64",
-    "detX_num": "Int64",
-    "num_pl_spikes": "Int64",
-    "ERG_gap": "Int64",
-    "num_traps": "Int64",
-    "midpoint_rank": "Int64",
-    "midpoint_residual": "float64",
-    "beta_E": "float64",
-    "shell_energy_rms": "float64",
-    "adjacent_shell_rms": "float64",
-    "shells_reliable": "boolean",
-}
-_WATCHED = ("alpha", "detX_num", "num_pl_spikes", "ERG_gap", "num_traps")
+class Selection(NamedTuple):
+    """The matrices of one tensor that are to be analysed."""
+
+    name: str
+    indices: Sequence[Index]  # with none, the tensor gets one row that says `why_not`
+    why_not: str = UNKNOWN_LAYOUT
 
 
-class Spectrum(NamedTuple):
-    """One layer's analysis."""
-
-    row: dict[str, Any]  # without the columns that are missing
-    eigenvalues: list[float]  # the positive ones, largest first, scaled so that all M average 1
-
-
-def analyze(model: Model, randomize: bool = True) -> "pd.DataFrame":
-    """WeightWatcher's diagnostics of each Linear, convolution and attention weight.
+def analyze(model: Model, randomize: bool = True, *, progress: bool = True) -> "pd.DataFrame":
+    """WeightWatcher's diagnostics of each layer's matrix, and of each expert in a stack.
 
     No value is ever substituted: a layer that fails has a `status` that says why, and missing
     values. Logging, warnings, output and random generators are left as they were.
@@ -55,78 +46,85 @@ def analyze(model: Model, randomize: bool = True) -> "pd.DataFrame":
         model: a module, its named parameters or a state dict. If it is sharded, every process
             must make this call.
         randomize: also shuffle each matrix to count `num_traps`, which takes far longer.
+        progress: show a bar on a terminal or in a notebook, unless the model is sharded.
 
     Returns:
-        A table with a row for each matrix, indexed by parameter name.
+        A table with a row for each matrix, indexed by parameter name. Its `attrs["left_out"]`
+        names the matrices that are no layers, such as embeddings.
     """
-    weights = layer_weights(reusable(model))
-    if not weights:
+    params = parameters_of(reusable(model))
+    layers = [param for param in params if has_rows(param.reading)]
+    if not layers:
         raise ValueError(f"There is nothing to analyze: {NO_LAYERS}.")
-    return table(spectra_of(weights, randomize), randomize)
+    selections = [Selection(layer.names[0], matrix_indices(layer.reading)) for layer in layers]
+    tensors = [layer.tensor for layer in layers]
+    total = sum(len(selection.indices) for selection in selections)
+    with progress_bar(total, progress and not any(map(is_dtensor, tensors))) as advance:
+        spectra = shared_spectra(selections, tensors, randomize, advance=advance)
+    result = table(rows_of(spectra), num_traps=randomize)
+    result.attrs["left_out"] = left_out({param.names[0]: param.reading for param in params})
+    return result
 
 
-def spectra_of(
-    weights: Mapping[str, Tensor],
-    randomize: bool,
-    ridge_relative: float = DEFAULT_RIDGE,
+def shared_spectra(
+    selections: Sequence[Selection],
+    tensors: Sequence[Tensor],
+    randomize: bool = False,
+    ridge: float = DEFAULT_RIDGE,
     process_group: "ProcessGroup | None" = None,
+    advance: Callable[[], None] = lambda: None,
 ) -> dict[str, Spectrum]:
-    """Each weight's analysis. Processes share the work, and all get the same result."""
-    spectra = map_gathered(
-        lambda _, wholes: [spectrum_of(weight, randomize, ridge_relative) for (weight,) in wholes],
-        [(weight.detach(),) for weight in weights.values()],
-        process_group=process_group,
-    )
-    return dict(zip(weights, spectra, strict=True))
+    """Each matrix's analysis, by name. Processes share the work, and all get the same result."""
+    wanted = [(one, t.detach()) for one, t in zip(selections, tensors, strict=True) if one.indices]
+
+    def work(numbers: Sequence[int], wholes: Sequence[tuple[Tensor, ...]]) -> list[list[Spectrum]]:
+        owned = [wanted[number][0] for number in numbers]
+        return _spectra_of_each(owned, (whole for (whole,) in wholes), randomize, ridge, advance)
+
+    found = map_gathered(work, [(tensor,) for _, tensor in wanted], process_group=process_group)
+    return _named(selections, found)
 
 
-def spectrum_of(weight: Tensor, randomize: bool, ridge_relative: float = DEFAULT_RIDGE) -> Spectrum:
-    import numpy as np
-
-    from rgkernels.spectral.shells import shell_columns
-    from rgkernels.spectral.watcher import MIN_EIGENVALUES, watch
-
-    width, height = sorted(matrix_shape(weight.shape))
-    row: dict[str, Any] = {"N": height, "M": width}
-
-    def failed(why: str) -> Spectrum:
-        return Spectrum({**row, "status": why}, [])
-
-    if width < MIN_EIGENVALUES:
-        return failed(f"fewer than {MIN_EIGENVALUES} eigenvalues")
-    if weight.is_complex():
-        return failed("complex")
-    matrix = weight.detach().to("cpu", torch.float32, copy=True).flatten(1).contiguous()
-    if not matrix.isfinite().all():
-        return failed("not finite")
-    if not matrix.any():
-        return failed(ALL_ZEROS)
-    values = torch.linalg.svdvals(matrix.double() if len(matrix) == height else matrix.T.double())
-    positive = values[values > values[0] * height * torch.finfo(torch.float64).eps].square()
-    if len(positive) < _LEAST_COUNT:
-        return failed(f"fewer than {_LEAST_COUNT} positive eigenvalues")
-    watched = watch(matrix, randomize)
-    if watched["status"] != "success" or not np.isfinite(watched["alpha"]):
-        why = watched["status"]
-        why = "its power-law fit failed" if why in ("failed", "success") else why
-        return failed(f"WeightWatcher: {why}")
-
-    eigenvalues = (positive * (width / positive.sum())).numpy()
-    counts = [watched["num_pl_spikes"], watched["detX_num"]]
-    rank = int(np.clip(counts, _LEAST_COUNT, len(eigenvalues)).sum()) // 2
-    retained = eigenvalues[:rank]
-    row |= {column: watched[column] for column in _WATCHED if column in watched}
-    row["midpoint_rank"] = rank
-    row["midpoint_residual"] = float(np.log(retained.clip(min=ridge_relative * retained[0])).mean())
-    return Spectrum({**row, **shell_columns(retained), "status": OK}, eigenvalues.tolist())
+def streamed_spectra(
+    selections: Sequence[Selection],
+    read: Callable[[str], Tensor],
+    randomize: bool,
+    advance: Callable[[], None],
+) -> dict[str, Spectrum]:
+    """The same for tensors that are read by name, each when its turn comes."""
+    wanted = [selection for selection in selections if selection.indices]
+    tensors = (read(selection.name) for selection in wanted)
+    return _named(selections, _spectra_of_each(wanted, tensors, randomize, DEFAULT_RIDGE, advance))
 
 
-def table(spectra: Mapping[str, Spectrum], randomize: bool) -> "pd.DataFrame":
-    import pandas as pd
+def _spectra_of_each(
+    selections: Sequence[Selection],
+    tensors: Iterable[Tensor],
+    randomize: bool,
+    ridge: float,
+    advance: Callable[[], None],
+) -> list[list[Spectrum]]:
+    from rgkernels.spectral.matrices import spectra
 
-    columns = {
-        column: pd.array([spectrum.row.get(column) for spectrum in spectra.values()], dtype)
-        for column, dtype in _COLUMNS.items()
-        if randomize or column != "num_traps"
-    }
-    return pd.DataFrame(columns, index=pd.Index(list(spectra), name="parameter"))
+    pairs = zip(selections, tensors, strict=True)
+    matrices = (tensor[at] if at else tensor for one, tensor in pairs for at in one.indices)
+    stream = spectra(matrices, randomize, ridge)
+    found: list[list[Spectrum]] = [[] for _ in selections]
+    for selection, own in zip(selections, found, strict=True):
+        for _ in selection.indices:
+            own.append(next(stream))
+            advance()
+    return found
+
+
+def _named(selections: Sequence[Selection], found: list[list[Spectrum]]) -> dict[str, Spectrum]:
+    """`found` has an entry for each selection that has matrices."""
+    remaining = iter(found)
+    spectra: dict[str, Spectrum] = {}
+    for name, indices, why_not in selections:
+        if indices:
+            names = (matrix_name(name, index) for index in indices)
+            spectra.update(zip(names, next(remaining), strict=True))
+        else:
+            spectra[name] = Spectrum({"status": why_not})
+    return spectra

@@ -1,19 +1,34 @@
-"""Which of a model's parameters are the weights of layers."""
+"""The matrices that a model's reading gives the spectral code, and their names."""
 
-import re
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from itertools import product
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
+from rgkernels.models.reading import Reading, Role, read_model, read_shapes
+from rgkernels.ops.checks import has_own_storage
+
 Model = nn.Module | Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
+Index = tuple[int, ...]  # of a matrix in a stack; () is a whole tensor
 
 NO_LAYERS = (
     "no Linear, convolution or attention weight was found (embeddings, and heads tied to them, "
     "are left out)"
 )
+UNKNOWN_LAYOUT = "its layout is unknown"
+_LEFT_OUT = {Role.TABLE: "an embedding or another table", Role.BUFFER: "a buffer"}
 
-_EMBEDDING = re.compile(r"(emb(ed[^.]*|s?\d*(_[^.]*)?)|wte|wpe|shared)(\.weight)?$", re.IGNORECASE)
-_ATTENTION_WEIGHTS = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
+
+class Parameter(NamedTuple):
+    """One of a model's tensors. A tied one is listed once."""
+
+    tensor: Tensor
+    names: tuple[str, ...]  # as the model gives them; the reading's lack the wrappers' parts
+    reading: Reading
 
 
 def reusable(model: Model) -> nn.Module | dict[str, Tensor]:
@@ -29,46 +44,61 @@ def reusable(model: Model) -> nn.Module | dict[str, Tensor]:
     return {name: tensor for name, tensor in pairs if isinstance(tensor, Tensor)}
 
 
-def named_tensors(model: nn.Module | dict[str, Tensor]) -> dict[str, Tensor]:
-    """Every parameter, a tied one under each of its names."""
+def parameters_of(model: nn.Module | dict[str, Tensor]) -> list[Parameter]:
+    """The model's tensors, read as the optimizers read them."""
+    names: dict[Any, list[str]] = defaultdict(list)
     if isinstance(model, nn.Module):
-        return dict(model.named_parameters(remove_duplicate=False))
-    return model
+        for name, param in model.named_parameters(remove_duplicate=False):
+            names[param].append(name)
+        return [Parameter(p, tuple(names[p]), reading) for p, reading in read_model(model).items()]
+    for name, tensor in model.items():
+        if tensor.is_floating_point() or tensor.is_complex() or name.endswith("weight"):
+            names[_memory_of(tensor)].append(name)
+    readings = read_shapes({name: model[name].shape for tied in names.values() for name in tied})
+    return [
+        Parameter(model[tied[0]], tuple(tied), _tied([readings[name] for name in tied]))
+        for tied in names.values()
+    ]
 
 
-def layer_weights(model: nn.Module | dict[str, Tensor]) -> dict[str, Tensor]:
-    """The weights of Linear, convolution and attention layers, each once, and no embeddings.
+def _memory_of(tensor: Tensor) -> Any:
+    """What tied weights share in a state dict, where each is a tensor of its own."""
+    if tensor.layout != torch.strided or not has_own_storage(tensor) or not tensor.data_ptr():
+        return id(tensor)
+    return tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride()
 
-    Without modules to go by, names and shapes tell them apart.
+
+def _tied(readings: list[Reading]) -> Reading:
+    reading = next((one for one in readings if one.role is Role.TABLE), readings[0])
+    return replace(reading, names=tuple(one.name for one in readings))
+
+
+def has_rows(reading: Reading) -> bool:
+    """Whether an analysis lists it. A tensor of unknown layout gets a row that says so."""
+    return reading.is_layer or reading.role is Role.UNKNOWN
+
+
+def left_out(readings: Mapping[str, Reading]) -> dict[str, str]:
+    """What each matrix that has no row is instead."""
+    return {
+        name: _LEFT_OUT[reading.role]
+        for name, reading in readings.items()
+        if reading.role in _LEFT_OUT and len(reading.shape) > 1
+    }
+
+
+def matrix_indices(reading: Reading, batch_dims: int | None = None) -> list[Index]:
+    """The tensor's matrices, or none if its layout is unknown. `batch_dims` overrules the reading.
+
+    Transposition needs no care, since it changes neither a spectrum nor its correction.
     """
-    named = named_tensors(model)
-    if isinstance(model, nn.Module):
-        modules = list(model.modules())
-        weights = {param for module in modules for param in _weights_of(module)}
-        tables = (m for m in modules if isinstance(m, nn.Embedding | nn.EmbeddingBag))
-        weights -= {param for table in tables for param in table.parameters()}
-    else:
-        weights = {tensor for name, tensor in named.items() if _looks_like_weight(name, tensor)}
-        weights -= {t for name, t in named.items() if t.ndim == 2 and _EMBEDDING.search(name)}
-    first_names = {tensor: name for name, tensor in reversed(named.items())}
-    return {n: t for n, t in named.items() if t in weights and first_names[t] == n}
+    if batch_dims is None or batch_dims > len(reading.shape) - 2:
+        if reading.role is Role.UNKNOWN:
+            return []
+        batch_dims = int(reading.stacked)
+    return list(product(*map(range, reading.shape[:batch_dims])))
 
 
-def _weights_of(module: nn.Module) -> list[Tensor]:
-    names: tuple[str, ...] = ()
-    if isinstance(module, nn.MultiheadAttention):
-        names = _ATTENTION_WEIGHTS
-    elif isinstance(module, nn.Linear | nn.modules.conv._ConvNd) or _is_conv1d(module):
-        names = ("weight",)
-    return [param for name, param in module.named_parameters(recurse=False) if name in names]
-
-
-def _is_conv1d(module: nn.Module) -> bool:
-    """Whether it is the transposed Linear layer of `transformers`."""
-    return any(kind.__name__ == "Conv1D" for kind in type(module).__mro__)
-
-
-def _looks_like_weight(name: str, tensor: Tensor) -> bool:
-    attribute = name.rpartition(".")[2]
-    is_matrix = tensor.ndim == 2 and "bias" not in attribute
-    return tensor.is_floating_point() and (is_matrix or (tensor.ndim > 2 and attribute == "weight"))
+def matrix_name(name: str, index: Sequence[int]) -> str:
+    """As in `experts.down_proj[3]`."""
+    return f"{name}{list(index)}" if index else name

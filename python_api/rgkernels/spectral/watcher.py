@@ -1,48 +1,86 @@
 """Running WeightWatcher on one matrix, with none of its side effects."""
 
-import io
-import logging
-import random
 import sys
-import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import lru_cache
 from typing import Any
 from unittest.mock import patch
 
 import numpy as np
+import torch
 from torch import Tensor, nn
+
+from rgkernels.spectral.eigenvalues import eigenvalues_of
+from rgkernels.spectral.side_effects import fixed_shuffles, python_random_kept, silence
 
 MIN_EIGENVALUES = 8  # WeightWatcher passes over a smaller layer
 
 
-def watch(matrix: Tensor, randomize: bool) -> dict[str, Any]:
-    """WeightWatcher's row for a float32 CPU matrix. If it raised, `status` has the error."""
-    with _contained():
-        from weightwatcher import RMT_Util, weightwatcher
+def watch(matrix: np.ndarray, eigenvalues: np.ndarray, randomize: bool) -> dict[str, Any]:
+    """WeightWatcher's row for a float32 matrix, which it fits on these ascending `eigenvalues`.
 
-        # It would pool a convolution's eigenvalues and skip other layers, so each is a Linear here.
-        layer = nn.Linear(1, 1, bias=False, device="meta")
-        layer.out_features, layer.in_features = matrix.shape
-        layer.weight = nn.Parameter(matrix, requires_grad=False)
-        # Where it sees a GPU it reads weights as float16, and its "fast" SVD runs there.
-        with (
-            patch.object(weightwatcher, "torch_T_to_np", Tensor.numpy, create=True),
-            patch.object(RMT_Util, "KernelDensity", _RememberedDensity, create=True),
-        ):
-            try:
-                details = weightwatcher.WeightWatcher(model=nn.Sequential(layer)).analyze(
-                    ERG=True,
-                    randomize=randomize,
-                    savefig=False,
-                    svd_method="accurate",
-                    max_N=sys.maxsize,
-                    max_evals=sys.maxsize,
-                )
-            except Exception as error:  # it raises plain Exception
-                return {"status": f"{type(error).__name__}: {error}"}
+    If it raised, `status` has the error.
+    """
+    # It would pool a convolution's eigenvalues and skip other layers, so each is a Linear here.
+    layer = nn.Linear(1, 1, bias=False, device="meta")
+    layer.out_features, layer.in_features = matrix.shape
+    layer.weight = nn.Parameter(torch.from_numpy(matrix), requires_grad=False)
+    with silence(), fixed_shuffles() if randomize else nullcontext(), _patched(eigenvalues):
+        from weightwatcher import WeightWatcher
+
+        try:
+            details = WeightWatcher(model=nn.Sequential(layer)).analyze(
+                ERG=True,
+                randomize=randomize,
+                savefig=False,
+                max_N=sys.maxsize,
+                max_evals=sys.maxsize,
+            )
+        except Exception as error:  # it raises plain Exception
+            return {"status": f"{type(error).__name__}: {error}"}
     return details.to_dict("records")[0] if len(details) else {"status": "no result"}
+
+
+@contextmanager
+def _patched(eigenvalues: np.ndarray) -> Iterator[None]:
+    """WeightWatcher with other arithmetic in a few places. Its fits and definitions stand."""
+    with python_random_kept():
+        from weightwatcher import RMT_Util, __version__, weightwatcher
+
+    largest, smallest = np.sqrt(eigenvalues[[-1, 0]])
+    spectrum = (eigenvalues.copy(), largest, smallest, np.nan)  # the last is a rank loss, unused
+    patches = [
+        (weightwatcher, "torch_T_to_np", Tensor.numpy),  # beside a GPU it would read float16
+        (weightwatcher.WeightWatcher, "combined_eigenvalues", lambda *_: spectrum),
+        (weightwatcher, "svd_vals", lambda shuffled, **_: np.sqrt(eigenvalues_of(shuffled))),
+        (weightwatcher, "detX_constraint", det_x_count),
+        (RMT_Util, "KernelDensity", _RememberedDensity),
+    ]
+    with ExitStack() as stack:
+        for owner, name, replacement in patches:
+            if not hasattr(owner, name):
+                raise RuntimeError(
+                    f"weightwatcher {__version__} has no {name}, which rgkernels must replace: "
+                    "install weightwatcher==0.7.7"
+                )
+            stack.enter_context(patch.object(owner, name, replacement))
+        yield
+
+
+def det_x_count(eigenvalues: np.ndarray, rescale: bool = False) -> tuple[int, int]:
+    """How many of the largest it takes to bring their product below 1, and the last one's place.
+
+    WeightWatcher multiplies them, which underflows from about 4,096. This sums their logarithms.
+    They ascend, and it has already scaled them to a mean of 1.
+    """
+    assert not rescale
+    size = len(eigenvalues)
+    if not eigenvalues[0] < eigenvalues[-1]:
+        return 0, 0
+    (below_one,) = np.nonzero(np.log(eigenvalues[:0:-1]).cumsum() < 0)
+    count = int(below_one[0]) + 1 if len(below_one) else size
+    return count, max(size - count, 1)
 
 
 class _RememberedDensity:
@@ -65,31 +103,3 @@ def _log_density(options: tuple[tuple[str, Any], ...], samples: bytes, points: b
 
     density = KernelDensity(**dict(options)).fit(np.frombuffer(samples)[:, None])
     return density.score_samples(np.frombuffer(points)[:, None])
-
-
-@contextmanager
-def _contained() -> Iterator[None]:
-    """Silence, and a fixed random stream; afterwards the process is as it was."""
-    root = logging.getLogger()
-    levels = {logger: logger.level for logger in (root, logging.getLogger("matplotlib"))}
-    handlers, disabled = root.handlers[:], root.manager.disable
-    numpy_state, python_state = np.random.get_state(legacy=False), random.getstate()
-    sink = io.StringIO()
-    try:
-        logging.disable(logging.CRITICAL)
-        np.random.seed(0)
-        with (
-            warnings.catch_warnings(),
-            np.errstate(all="ignore"),
-            redirect_stdout(sink),
-            redirect_stderr(sink),
-        ):
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        np.random.set_state(numpy_state)
-        random.setstate(python_state)
-        root.handlers[:] = handlers
-        for logger, level in levels.items():
-            logger.setLevel(level)
-        logging.disable(disabled)

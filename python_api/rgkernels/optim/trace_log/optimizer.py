@@ -1,42 +1,34 @@
 """The trace-log wrapper: when to correct and when to analyze, around any optimizer."""
 
 import copy
-import json
 import math
 import warnings
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
 from numbers import Integral
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, StateDict
 
 from rgkernels.core.correction import DEFAULT_RIDGE, Correction
+from rgkernels.distributed.consistency import check_consistent
+from rgkernels.distributed.dtensor import is_dtensor, links_of, sharding
+from rgkernels.distributed.link import Link
+from rgkernels.optim.dummy_step import is_dummy_step
 from rgkernels.optim.ranks import unscale_together
-from rgkernels.optim.trace_log.due_step import correct_layers, layer_before, why_skipped
-from rgkernels.optim.trace_log.records import Entry, StepLog, Support
+from rgkernels.optim.trace_log import checkpoint
+from rgkernels.optim.trace_log.due_step import correct, snapshot, why_skipped
+from rgkernels.optim.trace_log.records import Entry, SpectraLog, StepLog
 from rgkernels.optim.trace_log.supports import Supports
+from rgkernels.optim.trace_log.weights import HeldWeights
 from rgkernels.optim.trace_log.wrapper import Closure, OptimizerWrapper
-from rgkernels.spectral.analysis import table
-from rgkernels.spectral.layers import Model
+from rgkernels.spectral.layers import Model, left_out, matrix_name
+from rgkernels.spectral.table import rows_of, table
 
 if TYPE_CHECKING:
     import pandas as pd
     from torch.distributed import ProcessGroup
-
-# A checkpoint is the base's, with one JSON string under this key in its first group. Tools such as
-# torch.distributed.checkpoint drop other top-level keys, and cannot load keys that come and go.
-_CHECKPOINT_KEY = "trace_log_rg"
-_CHECKPOINT_VERSION = 1
-
-
-@dataclass
-class _Clocks:
-    step: int = 0  # steps taken
-    was_due: bool = False
-    watched_before: int | None = None  # the step that the last analysis came before
 
 
 class TraceLogRG(OptimizerWrapper):
@@ -46,8 +38,7 @@ class TraceLogRG(OptimizerWrapper):
     research method: see docs/trace-log.md.
 
     Args:
-        base: any optimizer. `param_groups` and `state` are its own. The layers of a group that
-            is added later get their ranks at the next analysis.
+        base: any optimizer. `param_groups` and `state` are its own.
         model: a module, or its named parameters.
         mode: to first order, `"tangent"` keeps T, `"one_sided"` keeps it from falling, and
             `"tracking"` takes it to (1 - gamma) T.
@@ -99,12 +90,14 @@ class TraceLogRG(OptimizerWrapper):
             None if watch_every_steps is None else _count("watch_every_steps", watch_every_steps, 1)
         )
         self.process_group = process_group or getattr(base, "process_group", None)
-        self._supports = Supports(base, model, rule.ridge_relative)
+        self._weights = HeldWeights(base, model)
+        self._supports = Supports(self._weights, rule.ridge_relative)
         if watch_every_steps is not None:
             self._supports.layers()
-        self._clocks = _Clocks()
-        self._log = StepLog()
-        self._copies: dict[int, Tensor] = {}  # of the weights, as room for the next due step's
+        self._clocks = checkpoint.Clocks()
+        self._log, self._spectra = StepLog(), SpectraLog()
+        self._copies: dict[str, Tensor] = {}  # of the weights, as room for the next due step's
+        checkpoint.reserve_key(self.param_groups)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_copies": {}, "process_group": None}
@@ -120,120 +113,163 @@ class TraceLogRG(OptimizerWrapper):
         return f"TraceLogRG({self.base!r}, {self.rule!r})"
 
     def refresh_ranks(self) -> "pd.DataFrame":
-        """Set each layer's rank to WeightWatcher's midpoint, and return the analysis."""
-        spectra = self._supports.analyze(self._supports.layers(), self.process_group)
+        """Set every layer's rank to WeightWatcher's midpoint, and return the analysis."""
+        spectra = self._supports.analyze_all(False, self.process_group)
+        self._spectra.add(self._clocks.step, spectra)
         self._clocks.watched_before = self._clocks.step + 1
-        return table(spectra, randomize=False)
+        result = table(rows_of(spectra))
+        weights = self._weights.current().values()
+        result.attrs["left_out"] = left_out({weight.name: weight.reading for weight in weights})
+        return result
 
     def set_supports(self, ranks: Mapping[str, int | None]) -> None:
-        """Set ranks by parameter or module name. None removes a layer; others keep their ranks."""
+        """Set ranks by parameter or module name, which the automatic analyses then leave alone.
+
+        None removes a layer. A stack's name sets each of its matrices, and `name[3]` one of them.
+        """
         self._supports.set_ranks(ranks)
-        if self.watch_every_steps is not None and not self._clocks.was_due:
-            warnings.warn(
-                "WeightWatcher will replace the layers' ranks before the first correction: pass "
-                "watch_every_steps=None to keep them.",
-                stacklevel=2,
-            )
 
     def get_supports(self) -> dict[str, int]:
         """The ranks, by parameter name."""
         return self._supports.ranks()
 
     def pop_step_stats(self) -> list[dict[str, Any]]:
-        """A row for each layer and due step since the last call; the newest 50,000 at most."""
+        """A row for each matrix and due step since the last call; the newest 50,000 at most."""
         return self._log.pop()
 
+    def pop_spectra(self) -> "pd.DataFrame":
+        """The analyses since the last call, as one table; the newest 50,000 rows at most.
+
+        Its `step` is the number of steps that had been taken.
+        """
+        return table(self._spectra.pop(), step=True)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        checkpoint.reserve_key(self.param_groups)
+
+    def in_backward(self) -> NoReturn:
+        """Refused: the base would step alone, and nothing would be corrected."""
+        raise RuntimeError(
+            "TraceLogRG cannot step in the backward pass, since it corrects the base's completed "
+            "step, from a copy of the weights before it: call loss.backward() and then step()."
+        )
+
     @property
-    def _step_supports_amp_scaling(self) -> bool:
-        """With local gradients, the ranks must skip an overflowed step together."""
+    def _has_local_gradients(self) -> bool:
         return getattr(self.base, "gradients", None) == "local"
 
+    # With local gradients, the ranks must skip an overflowed step together.
+    _step_supports_amp_scaling = _has_local_gradients
+
     def _step(self, closure: Closure) -> Any:
-        if hasattr(self, "found_inf") and not unscale_together(self, self.process_group):
+        if "found_inf" in vars(self) and not unscale_together(self, self.process_group):
             return None
+        if closure is None and not self.state and self._is_dummy_step():
+            return self.base.step()  # which creates its state
         number = self._clocks.step + 1
         if number > self.warmup_steps and number % self.apply_every_steps == 0:
             return self._due_step(number, closure)
         return self._base_step(closure)
+
+    @torch._disable_dynamo  # torch.compiler.disable would import the compiler with this module
+    def _is_dummy_step(self) -> bool:
+        """A real step may have a rate of zero too, and a gradient on only some of the ranks."""
+        if any(group.get("lr", 1) != 0 for group in self.param_groups):
+            return False
+        params = [weight.param for weight in self._weights.current().values()]
+        meshes = {sharding(param): param for param in params if is_dtensor(param)}
+        links = [link for param in meshes.values() for link in links_of(param)]
+        if self._has_local_gradients:
+            links.append(Link(self.process_group, params[0].device))
+        here = is_dummy_step(self.base)
+        return (
+            check_consistent(links, ["a step at a rate of zero"], [here]) == [2] if links else here
+        )
 
     def _base_step(self, closure: Closure) -> Any:
         loss = self.base.step() if closure is None else self.base.step(closure)
         self._clocks.step += 1
         return loss
 
-    @torch._disable_dynamo  # torch.compiler.disable would import the compiler with this module
+    @torch._disable_dynamo
     def _due_step(self, number: int, closure: Closure) -> Any:
         self._log.settle()
-        self._update_ranks(number)
-        params, supports = self._supports.params(), self._supports.items()
-        names = self._supports.names
-        reasons = {i: why_skipped(params[i], support, self.min_retained) for i, support in supports}
-        self._warn_if_idle(reasons)
-        layers = {
-            i: layer_before(params[i], names[i], support, i, number, self._copies.get(i))
-            for i, support in supports
-            if not reasons[i]
-        }
-        loss = self._base_step(closure)
-        records = correct_layers(list(layers.values()), self.rule, self.process_group)
-        # Fresh pages are slow on a CPU. Other devices cache them, and need them for activations.
-        self._copies = {i: layer.before for i, layer in layers.items() if layer.before.is_cpu}
+        watched = self._update_ranks(number)
+        entries, snapshots = [], []
+        for weight, supports in self._supports.items():
+            ranks = {}
+            for index, support in supports.items():
+                reason = why_skipped(weight, support, self.min_retained)
+                matrix, name = (weight.key, index), matrix_name(weight.name, index)
+                first = not self._clocks.was_due
+                entries.append(Entry(number, first, self.rule, matrix, name, support, reason))
+                if support.rank and not reason:
+                    ranks[index] = support.rank
+            if ranks:
+                snapshots.append(snapshot(weight, ranks, self._copies.get(weight.key)))
+        if not snapshots:
+            _warn_of_idleness(entries)
 
-        outcomes = reasons | dict(zip(layers, records, strict=True))
-        first = not self._clocks.was_due
-        self._log.add(
-            [Entry(number, first, self.rule, i, names[i], s, outcomes[i]) for i, s in supports]
-        )
+        loss = self._base_step(closure)
         self._clocks.was_due = True
+        if watched:  # only now, so that a step that raised is analysed again
+            self._clocks.watched_before = number
+
+        corrected = correct(snapshots, number, self.rule, self.process_group)
+        records = {one.weight.key: own for one, own in zip(snapshots, corrected, strict=True)}
+        self._log.add(entries, records)
+        # Fresh pages are slow on a CPU. Other devices cache them, and need them for activations.
+        self._copies = {one.weight.key: one.before for one in snapshots if one.before.is_cpu}
         return loss
 
-    def _update_ranks(self, number: int) -> None:
+    def _update_ranks(self, number: int) -> bool:
+        """Run the automatic analysis that step `number` needs. True if that covered every layer."""
         clocks = self._clocks
         if self.watch_every_steps is None:
-            if not self._supports.by_index:
+            if not any(self._supports.items()):
                 raise RuntimeError(
                     f"Step {number} is due, but no layer has a rank: call set_supports() or "
                     "refresh_ranks() first, or pass watch_every_steps."
                 )
-        elif (
+            return False
+        stale = (
             not clocks.was_due
             or clocks.watched_before is None
             or number - clocks.watched_before >= self.watch_every_steps
-        ):
-            self.refresh_ranks()
+        )
+        if stale:
+            self._spectra.add(clocks.step, self._supports.analyze_all(True, self.process_group))
         else:
-            self._supports.analyze_woken(self.process_group)
-
-    def _warn_if_idle(self, reasons: Mapping[int, str]) -> None:
-        if all(reasons.values()):
-            listed = [f"{self._supports.names[i]}: {why}" for i, why in reasons.items()][:3]
-            causes = "; ".join(listed) or "none has a rank"
-            warnings.warn(f"TraceLogRG can correct no layer ({causes}).", RuntimeWarning, 2)
+            self._spectra.add(clocks.step, self._supports.analyze_new(self.process_group))
+        return stale
 
     def _save(self) -> StateDict:
-        own = {
-            "version": _CHECKPOINT_VERSION,
-            "clocks": asdict(self._clocks),
-            "supports": {index: support._asdict() for index, support in self._supports.items()},
-            "corrected": self._log.corrected(),
-        }
-        saved = self.base.state_dict()
-        first, *others = saved["param_groups"]
-        return {**saved, "param_groups": [{**first, _CHECKPOINT_KEY: json.dumps(own)}, *others]}
+        checkpoint.reserve_key(self.param_groups)
+        own = checkpoint.OwnState(self._clocks, self._supports.by_key, self._log.corrected())
+        return checkpoint.with_own_state(self.base.state_dict(), own, self._weights.current())
 
     def _load(self, saved: StateDict) -> None:
-        groups = [dict(group) for group in saved["param_groups"]]
-        own = json.loads(groups[0].pop(_CHECKPOINT_KEY, "null"))
+        of_base, own = checkpoint.split(saved)
+        groups = [{**group, "params": list(group["params"])} for group in self.param_groups]
+        before = {"state": copy.copy(self.state), "param_groups": groups}
+        self.base.load_state_dict(of_base)  # first, since it may regroup the parameters
+        checkpoint.reserve_key(self.param_groups)
         if own:
-            if own["version"] > _CHECKPOINT_VERSION:
-                raise ValueError("This checkpoint is from a later rgkernels: upgrade to load it.")
-            supports = {int(index): Support(**one) for index, one in own["supports"].items()}
-            supports = self._supports.checked(supports)
-        self.base.load_state_dict({**saved, "param_groups": groups})
-        if own:
-            self._supports.by_index = supports
-            self._clocks = _Clocks(**own["clocks"])
-            self._log.restore(own["corrected"])
+            try:
+                state = checkpoint.resolved(own, self._weights)
+            except ValueError:
+                self.base.__setstate__(before)
+                raise
+            self._clocks, self._supports.by_key = state.clocks, state.supports
+            self._log.restore(state.corrected)
+
+
+def _warn_of_idleness(entries: list[Entry]) -> None:
+    causes = (
+        "; ".join(f"{entry.name}: {entry.outcome}" for entry in entries[:3]) or "none has a rank"
+    )
+    warnings.warn(f"TraceLogRG can correct no layer ({causes}).", RuntimeWarning, 2)
 
 
 def _count(name: str, value: int, least: int) -> int:

@@ -1,46 +1,48 @@
-"""The wrapper's step records: kept as the back end wrote them, and made into rows when read."""
+"""What the wrapper has done, until it is read: its corrections and its analyses."""
 
 import math
 from collections import deque
+from collections.abc import Mapping
+from itertools import islice
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from rgkernels.core.correction import VANISHING, Correction, Record
+from rgkernels.optim.trace_log.supports import Support
+from rgkernels.spectral.layers import Index
+from rgkernels.spectral.table import Row, Spectrum
 
 MAX_UNREAD_ROWS = 50_000
 
-
-class Support(NamedTuple):
-    """What is known of a layer between two analyses."""
-
-    rank: int | None
-    source: str  # a row's `ecs_backend`
-    reason: str = ""  # why it has no rank
+Matrix = tuple[str, Index]  # its weight's key, and its index there
 
 
 class Entry(NamedTuple):
-    """One layer on one due step."""
+    """One matrix on one due step."""
 
     step: int
     first_due: bool
     rule: Correction
-    place: int  # the parameter's, in the optimizer
+    matrix: Matrix
     name: str
     support: Support
     outcome: Tensor | str  # its `Record`, or why it has none
 
 
 class StepLog:
-    """The newest unread rows, and which parameters have ever been corrected."""
+    """The newest unread records as the back end wrote them, and what has ever been corrected."""
 
     def __init__(self) -> None:
-        self._corrected: set[int] = set()
+        self._corrected: set[Matrix] = set()
         self._pending: list[Entry] = []  # their records may still be in the making on a GPU
         self._settled: deque[tuple[Entry, Record | None, bool]] = deque(maxlen=MAX_UNREAD_ROWS)
 
-    def add(self, entries: list[Entry]) -> None:
-        self._pending += entries
+    def add(self, entries: list[Entry], records: Mapping[str, Mapping[Index, Tensor]]) -> None:
+        """An entry with no outcome yet takes its matrix's record."""
+        for entry in entries:
+            key, index = entry.matrix
+            self._pending.append(entry._replace(outcome=entry.outcome or records[key][index]))
 
     def settle(self) -> None:
         """Read the pending records, which waits for their device."""
@@ -48,24 +50,40 @@ class StepLog:
             record, first_apply = None, False
             if isinstance(entry.outcome, Tensor):
                 record, entry = Record(*entry.outcome.tolist()), entry._replace(outcome="")
-                if first_apply := bool(record.factor) and entry.place not in self._corrected:
-                    self._corrected.add(entry.place)
+                if first_apply := bool(record.factor) and entry.matrix not in self._corrected:
+                    self._corrected.add(entry.matrix)
             self._settled.append((entry, record, first_apply))
         self._pending = []
 
-    def corrected(self) -> list[int]:
+    def corrected(self) -> set[Matrix]:
         self.settle()
-        return sorted(self._corrected)
+        return self._corrected
 
-    def restore(self, corrected: list[int]) -> None:
+    def restore(self, corrected: set[Matrix]) -> None:
         self.settle()
-        self._corrected = set(corrected)
+        self._corrected = corrected
 
     def pop(self) -> list[dict[str, Any]]:
         self.settle()
         rows = [_row(*settled) for settled in self._settled]
         self._settled.clear()
         return rows
+
+
+class SpectraLog:
+    """The newest unread rows of the analyses. One that is repeated at a step replaces the first."""
+
+    def __init__(self) -> None:
+        self._rows: dict[tuple[int, str], Row] = {}
+
+    def add(self, step: int, spectra: Mapping[str, Spectrum]) -> None:
+        self._rows |= {(step, name): spectrum.row for name, spectrum in spectra.items()}
+        for key in list(islice(self._rows, max(0, len(self._rows) - MAX_UNREAD_ROWS))):
+            del self._rows[key]
+
+    def pop(self) -> list[tuple[str, Row]]:
+        rows, self._rows = self._rows, {}
+        return [(name, {"step": step, **row}) for (step, name), row in rows.items()]
 
 
 def _row(entry: Entry, record: Record | None, first_apply: bool) -> dict[str, Any]:

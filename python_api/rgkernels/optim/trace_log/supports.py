@@ -1,130 +1,172 @@
-"""Which layers the wrapper corrects, and at which rank."""
+"""Which matrices the wrapper corrects, and at which rank."""
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 from torch import Tensor
-from torch.optim import Optimizer
 
 from rgkernels.core.correction import check_rank
 from rgkernels.distributed.gather import map_gathered
-from rgkernels.optim.trace_log.records import Support
-from rgkernels.spectral.analysis import ALL_ZEROS, Spectrum, spectra_of
-from rgkernels.spectral.layers import NO_LAYERS, Model, layer_weights, named_tensors, reusable
+from rgkernels.optim.trace_log.weights import HeldWeights, Weight
+from rgkernels.spectral.analysis import Selection, shared_spectra
+from rgkernels.spectral.layers import NO_LAYERS, UNKNOWN_LAYOUT, Index, has_rows, matrix_name
+from rgkernels.spectral.table import ALL_ZEROS, Spectrum
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
 MANUAL, WATCHED = "manual", "weightwatcher_midpoint"
+FROZEN = "frozen"
+
+
+class Support(NamedTuple):
+    """What is known of a matrix between two analyses."""
+
+    rank: int | None
+    source: str  # a row's `ecs_backend`
+    reason: str = ""  # why it has no rank
+
+
+REMOVED = Support(None, MANUAL)
+
+# One weight's supports. Its indices all have one length, so no two of the matrices overlap.
+WeightSupports = dict[Index, Support]
 
 
 class Supports:
-    """Each layer's `Support`, by the parameter's place in the optimizer.
+    """Each matrix's `Support`, by the key of its weight."""
 
-    That is how torch keys a checkpoint's state, so ranks too load into a model with other names.
-    """
+    def __init__(self, weights: HeldWeights, ridge: float) -> None:
+        self.by_key: dict[str, WeightSupports] = {}
+        self._weights, self._ridge = weights, ridge
 
-    def __init__(self, base: Optimizer, model: Model, ridge: float) -> None:
-        self.by_index: dict[int, Support] = {}
-        self.names: dict[int, str] = {}
-        self._indices: dict[str, int] = {}  # under each of a tied parameter's names
-        self._layers: set[int] = set()
-        self._base, self._model = base, reusable(model)
-        self._ridge = ridge
-        self._find_names()
-        if not self.names:
-            raise ValueError(
-                "The base optimizer holds none of the model's parameters: pass the model that it "
-                "was built from."
-            )
-
-    def params(self) -> list[Tensor]:
-        return [param for group in self._base.param_groups for param in group["params"]]
+    def items(self) -> Iterator[tuple[Weight, WeightSupports]]:
+        """In the base's order, without the matrices that the user has removed."""
+        for key, weight in self._weights.current().items():
+            own = sorted(self.by_key.get(key, {}).items())
+            if kept := {index: support for index, support in own if support != REMOVED}:
+                yield weight, kept
 
     def ranks(self) -> dict[str, int]:
-        return {self.names[i]: support.rank for i, support in self.items() if support.rank}
+        return {
+            matrix_name(weight.name, index): support.rank
+            for weight, own in self.items()
+            for index, support in own.items()
+            if support.rank
+        }
 
-    def items(self) -> list[tuple[int, Support]]:
-        return sorted(self.by_index.items())
-
-    def layers(self) -> list[int]:
-        """The layers that WeightWatcher covers."""
-        self._find_names()
-        if not self._layers:
+    def layers(self) -> list[Weight]:
+        """The weights that WeightWatcher covers."""
+        layers = [weight for weight in self._weights.current().values() if has_rows(weight.reading)]
+        if not layers:
             raise ValueError(
                 f"TraceLogRG has nothing to analyze: among the base optimizer's parameters, "
                 f"{NO_LAYERS}. Pass watch_every_steps=None, and name matrices in set_supports()."
             )
-        return sorted(self._layers)
+        return layers
 
     def set_ranks(self, ranks: Mapping[str, int | None]) -> None:
-        self._find_names()
-        params = self.params()
-        chosen = {}
+        named = self._weights.by_name()
+        chosen = []
         for name, rank in ranks.items():
-            index = self._index_of(name)
-            chosen[index] = (
-                None if rank is None else check_rank(rank, params[index].shape, repr(name))
-            )
-        for index, rank in chosen.items():
-            if rank is None:
-                self.by_index.pop(index, None)
-            else:
-                self.by_index[index] = Support(rank, MANUAL)
+            weight, indices = self._matrices_named(name, named)
+            support = REMOVED
+            if rank is not None:
+                shape = weight.param.shape[len(indices[0]) :]
+                support = Support(check_rank(rank, shape, repr(name)), MANUAL)
+            chosen.append((weight, dict.fromkeys(indices, support)))
+        for weight, supports in chosen:
+            self._update(weight, supports)
 
-    def analyze(
-        self, indices: list[int], process_group: "ProcessGroup | None"
+    def analyze_all(
+        self, automatic: bool, process_group: "ProcessGroup | None"
     ) -> dict[str, Spectrum]:
-        """Give these layers their midpoint ranks."""
-        params = self.params()
-        weights = {self.names[index]: params[index] for index in indices}
-        spectra = spectra_of(weights, False, self._ridge, process_group)
-        for index, (row, _) in zip(indices, spectra.values(), strict=True):
-            rank = row.get("midpoint_rank")
-            self.by_index[index] = Support(rank, WATCHED, "" if rank else row["status"])
+        """Give each matrix its midpoint rank.
+
+        An `automatic` analysis keeps the user's ranks, and waits for a frozen weight to thaw.
+        """
+        wanted = [(weight, weight.indices) for weight in self.layers()]
+        return self._analyze(wanted, automatic, process_group)
+
+    def analyze_new(self, process_group: "ProcessGroup | None") -> dict[str, Spectrum]:
+        """Analyze what has joined the base, thawed, or left zero since the last analysis."""
+        layers = self.layers()
+        woken = self._woken(layers, process_group)
+        wanted = []
+        for weight in layers:
+            own = self.by_key.get(weight.key, {})
+            if not own:
+                wanted.append((weight, weight.indices))
+            elif not weight.is_frozen:
+                thawed = [index for index, support in own.items() if support.reason == FROZEN]
+                if indices := thawed + woken.get(weight.key, []):
+                    wanted.append((weight, indices))
+        return self._analyze(wanted, True, process_group) if wanted else {}
+
+    def _analyze(
+        self,
+        wanted: Sequence[tuple[Weight, Sequence[Index]]],
+        automatic: bool,
+        process_group: "ProcessGroup | None",
+    ) -> dict[str, Spectrum]:
+        selections = [
+            Selection(weight.name, [], FROZEN)
+            if automatic and weight.is_frozen and indices
+            else Selection(weight.name, indices, UNKNOWN_LAYOUT)
+            for weight, indices in wanted
+        ]
+        tensors = [weight.param for weight, _ in wanted]
+        spectra = shared_spectra(selections, tensors, False, self._ridge, process_group)
+        for (weight, indices), selection in zip(wanted, selections, strict=True):
+            found = {}
+            for index in indices or [()]:
+                row, _ = spectra[matrix_name(weight.name, index if selection.indices else ())]
+                rank = row.get("midpoint_rank")
+                found[index] = Support(rank, WATCHED, "" if rank else row["status"])
+            own = self.by_key.get(weight.key, {})
+            manual = {index: support for index, support in own.items() if support.source == MANUAL}
+            self._update(weight, found)
+            if manual and (automatic or not indices):
+                self._update(weight, manual)
         return spectra
 
-    def analyze_woken(self, process_group: "ProcessGroup | None") -> None:
-        """Analyze the layers that were all zeros and no longer are."""
-        if asleep := [i for i, support in self.items() if support.reason == ALL_ZEROS]:
-            params = self.params()
-            awake = map_gathered(
-                lambda _, wholes: [bool(weight.any()) for (weight,) in wholes],
-                [(params[index].detach(),) for index in asleep],
-                process_group=process_group,
-            )
-            if woken := [index for index, is_awake in zip(asleep, awake, strict=True) if is_awake]:
-                self.analyze(woken, process_group)
+    def _woken(
+        self, layers: list[Weight], process_group: "ProcessGroup | None"
+    ) -> dict[str, list[Index]]:
+        """The matrices that were all zeros and no longer are."""
+        asleep = []
+        for weight in layers:
+            own = self.by_key.get(weight.key, {})
+            if indices := [index for index, support in own.items() if support.reason == ALL_ZEROS]:
+                asleep.append((weight, indices))
 
-    def checked(self, saved: dict[int, Support]) -> dict[int, Support]:
-        """A checkpoint's supports, if they fit this model."""
-        self._find_names()
-        params = self.params()
-        for index, support in saved.items():
-            if index not in self.names:
-                raise ValueError(
-                    f"The checkpoint has a layer at parameter {index}, which is not the model's: "
-                    "load a checkpoint of this model with these groups."
-                )
-            if support.rank is not None:
-                check_rank(support.rank, params[index].shape, f"Loaded {self.names[index]!r}")
-        return saved
+        def moved(numbers: Sequence[int], wholes: Sequence[Sequence[Tensor]]) -> list[list[Index]]:
+            return [
+                [index for index in asleep[number][1] if whole[index].any()]
+                for number, (whole,) in zip(numbers, wholes, strict=True)
+            ]
 
-    def _find_names(self) -> None:
-        """Groups may have been added since. Older names stay: FSDP swaps parameters for a while."""
-        places = {param: index for index, param in enumerate(self.params())}
-        for name, param in named_tensors(self._model).items():
-            if (index := places.get(param)) is not None:
-                self._indices[name] = index
-                self.names.setdefault(index, name)
-        self._layers |= {places[w] for w in layer_weights(self._model).values() if w in places}
+        tensors = [(weight.param.detach(),) for weight, _ in asleep]
+        woken = map_gathered(moved, tensors, process_group=process_group) if asleep else []
+        return {weight.key: indices for (weight, _), indices in zip(asleep, woken, strict=True)}
 
-    def _index_of(self, name: str) -> int:
+    def _update(self, weight: Weight, supports: WeightSupports) -> None:
+        """Supports that divide the weight in another way make room."""
+        depth = len(next(iter(supports)))
+        own = self.by_key.get(weight.key, {})
+        self.by_key[weight.key] = {i: s for i, s in own.items() if len(i) == depth} | supports
+
+    def _matrices_named(self, name: str, named: dict[str, Weight]) -> tuple[Weight, list[Index]]:
         prefix = f"{name}." if name else ""
         for candidate in (name, f"{prefix}weight", f"{prefix}in_proj_weight"):
-            if candidate in self._indices:
-                return self._indices[candidate]
-        examples = [self.names[index] for index in sorted(self._layers or self.names)[:3]]
+            if weight := named.get(candidate):
+                return weight, weight.indices or [()]
+        if weight := named.get(stack := str(name).rpartition("[")[0]):
+            for index in weight.indices:
+                if matrix_name(stack, index) == name:
+                    return weight, [index]
+        weights = sorted(self._weights.current().values(), key=lambda w: not has_rows(w.reading))
+        examples = [matrix_name(w.name, w.indices[-1] if w.indices else ()) for w in weights[:3]]
         raise ValueError(
             f"{name!r} names no parameter or layer that the base optimizer holds. "
             f"Names look like {', '.join(map(repr, examples))}."

@@ -7,6 +7,10 @@ from torch.optim.optimizer import Optimizer, StateDict
 
 Closure = Callable[[], Any] | None
 
+# Calls that change which weights the parameters hold, and take no step: those of schedule-free
+# optimizers, and of EF21MuonSign.
+_BASES_CALLS = ("train", "eval", "using_exact", "restore_exact")
+
 
 def _forwarded(name: str) -> Any:
     """An attribute that is the base's. Loading a checkpoint replaces the objects."""
@@ -32,6 +36,12 @@ class OptimizerWrapper(Optimizer):
     def __getstate__(self) -> dict[str, Any]:
         # As in torch, hooks stay behind, and so does a scheduler's patch of `step`.
         return {k: v for k, v in vars(self).items() if not k.startswith(("_optimizer_", "step"))}
+
+    def __getattr__(self, name: str) -> Any:
+        """Trainers ask whether there is a `train`, so there is one only if the base has it."""
+        if name in _BASES_CALLS:
+            return getattr(self.base, name)
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
         self.base.zero_grad(*args, **kwargs)
