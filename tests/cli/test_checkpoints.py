@@ -14,9 +14,11 @@ import pytest
 import torch
 from safetensors.torch import save_file
 from torch import nn
+from torch.testing._internal.two_tensor import TwoTensor
 
 from rgkernels.cli.shapes import users_model
 from rgkernels.models.checkpoints import open_checkpoint, open_series
+from tests.trace_log_reference import needs_weightwatcher
 
 WEIGHTS = {"a.weight": torch.arange(12.0).view(4, 3), "a.bias": torch.ones(4)}
 OTHER = {name: -tensor for name, tensor in WEIGHTS.items()}
@@ -131,6 +133,25 @@ def test_a_file_with_no_state_dict_says_what_to_save(tmp_path, saved):
     torch.save(saved, tmp_path / "model.pt")
     with pytest.raises(ValueError, match=r"save model\.state_dict"):
         read_tensors(tmp_path / "model.pt")
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_file_that_only_unpickling_could_read_says_how_to_save_it(tmp_path):
+    torch.save(WEIGHTS, tmp_path / "pickle_protocol", pickle_protocol=5)
+    torch.jit.script(nn.Linear(3, 4)).save(tmp_path / "TorchScript")
+    torch.save({"a": TwoTensor(torch.eye(3), torch.eye(3))}, tmp_path / "subclasses")
+    for path in tmp_path.iterdir():
+        with pytest.raises(ValueError, match=f"{path.name} .*{path.name}.*: save"):
+            open_checkpoint(path)
+
+
+@needs_weightwatcher
+def test_a_head_is_left_out_with_the_embedding_that_it_is_tied_to(command, tmp_path):
+    table = torch.randn(30, 12)
+    saved = {"decoder.weight": table, "fc.weight": torch.randn(12, 12), "embed.weight": table}
+    torch.save(saved, path := tmp_path / "model.pt")
+    assert [row["parameter"] for row in command.json("spectrum --json", path)] == ["fc.weight"]
+    assert "decoder.weight" in command.stderr
 
 
 def test_sparse_tensors_and_a_compressed_archive_read_too(tmp_path):

@@ -16,7 +16,8 @@ from rgkernels.cli.output import say
 from rgkernels.core.buckets import grouped
 from rgkernels.core.operands import COMPUTE_DTYPE
 from rgkernels.models.checkpoints import Checkpoint, open_checkpoint
-from rgkernels.models.reading import Reading, Role, read_shapes
+from rgkernels.models.reading import Reading, Role
+from rgkernels.spectral.layers import read_tied
 
 _MOST_ENTRIES, _MOST_COPIES = 1 << 40, 1 << 20
 
@@ -83,7 +84,9 @@ def users_layers(args: argparse.Namespace) -> dict[str, Shape] | None:
 
 def readings_of(checkpoint: Checkpoint, batch_dims: int | None) -> dict[str, Reading]:
     """The optimizers' reading of each tensor with two dimensions or more, under `--batch-dims`."""
-    readings = read_shapes({name: tensor.shape for name, tensor in checkpoint.tensors.items()})
+    readings = read_tied(
+        {(name, *t.other_names): t.shape for name, t in checkpoint.tensors.items()}
+    )
     for name, reading in readings.items():
         if batch_dims is not None and len(reading.shape) == 3:
             role = Role.HIDDEN if reading.role is Role.UNKNOWN else reading.role

@@ -39,7 +39,7 @@ def show_layers(title: str, table: "pd.DataFrame") -> None:
     rows = [
         [
             label,
-            f"{_cell(row['N'], '.0f')}x{_cell(row['M'], '.0f')}",
+            f"{_cell(row['N'], '.0f')}x{_cell(row['M'], '.0f')}".replace("-x-", "-"),
             *(_cell(row[key], form) for key, (_, form) in shown.items()),
         ]
         for label, row in zip(labels, table.to_dict("records"), strict=True)
@@ -61,7 +61,7 @@ def show_series(table: "pd.DataFrame") -> None:
             _cell(own.step.iloc[0], ".0f"),
             _cell(own.alpha.median(), ".2f"),
             _cell(own.ERG_gap.median(), ".0f"),
-            *([_cell(own.num_traps.sum(), ".0f")] if traps else []),
+            *([_cell(own.num_traps.sum(min_count=1), ".0f")] if traps else []),
         ]
         for number, (source, own) in enumerate(checkpoints.items(), 1)
     ]

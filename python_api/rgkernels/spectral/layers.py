@@ -54,11 +54,18 @@ def parameters_of(model: nn.Module | dict[str, Tensor]) -> list[Parameter]:
     for name, tensor in model.items():
         if tensor.is_floating_point() or tensor.is_complex() or name.endswith("weight"):
             names[_memory_of(tensor)].append(name)
-    readings = read_shapes({name: model[name].shape for tied in names.values() for name in tied})
-    return [
-        Parameter(model[tied[0]], tuple(tied), _tied([readings[name] for name in tied]))
-        for tied in names.values()
-    ]
+    readings = read_tied({tuple(tied): model[tied[0]].shape for tied in names.values()})
+    return [Parameter(model[name], reading.names, reading) for name, reading in readings.items()]
+
+
+def read_tied(shapes: Mapping[tuple[str, ...], Sequence[int]]) -> dict[str, Reading]:
+    """The reading of each tensor, under the first of its names. It is a table if any name is."""
+    each = read_shapes({name: shape for names, shape in shapes.items() for name in names})
+    readings = {}
+    for names in shapes:
+        decisive = next((name for name in names if each[name].role is Role.TABLE), names[0])
+        readings[names[0]] = replace(each[decisive], names=names)
+    return readings
 
 
 def _memory_of(tensor: Tensor) -> Any:
@@ -66,11 +73,6 @@ def _memory_of(tensor: Tensor) -> Any:
     if tensor.layout != torch.strided or not has_own_storage(tensor) or not tensor.data_ptr():
         return id(tensor)
     return tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride()
-
-
-def _tied(readings: list[Reading]) -> Reading:
-    reading = next((one for one in readings if one.role is Role.TABLE), readings[0])
-    return replace(reading, names=tuple(one.name for one in readings))
 
 
 def has_rows(reading: Reading) -> bool:

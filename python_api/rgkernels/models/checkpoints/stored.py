@@ -18,6 +18,7 @@ class StoredTensor(NamedTuple):
     dtype: torch.dtype
     read: Callable[[], Tensor]  # on the CPU; nothing is kept
     unreadable: str = ""  # why its values are not the layer's true weights
+    other_names: tuple[str, ...] = ()  # of a tied weight
 
 
 class Contents(NamedTuple):

@@ -1,5 +1,6 @@
 """A file of `torch.save`: a state dict, alone or among the rest of a training run."""
 
+import re
 import warnings
 import zipfile
 from collections.abc import Iterator, Mapping
@@ -10,12 +11,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rgkernels.core.buckets import grouped
 from rgkernels.models.checkpoints.stand_ins import stand_ins
 from rgkernels.models.checkpoints.stored import Contents, StoredTensor, UnreadableFileError
 
 # Where checkpoints keep the model, beside its optimizer and its averaged copy.
 _MODEL_KEYS = ("state_dict", "model_state_dict", "model", "model_state", "module", "net", "weights")
 _STEP_KEYS = ("global_step", "step", "iter_num", "iteration")
+# What a pickle shows of a file that `weights_only=True` cannot read.
+_REFUSED = {
+    rb"^\x80[\x04\x05]": "was saved with pickle_protocol=4 or 5: save it with torch's default",
+    rb"^\x80\x02c__torch__": "is a TorchScript program: save its state_dict()",
+    rb"\n_rebuild_wrapper_subclass\n": "holds tensor subclasses, such as FSDP2's shards: "
+    "save a full state dict of plain tensors",
+}
 _NOT_ON_META = (b"\n_rebuild_sparse_tensor\n", b"\n_rebuild_qtensor\n")
 
 
@@ -25,10 +34,9 @@ def torch_contents(file: Path) -> Contents:
         warnings.simplefilter("ignore")  # of deprecations, which are the writer's concern
         saved = _load(file)
     tensors, seen = {}, set()
-    for name, tensor in _walk(saved):
-        if (identity := _identity(tensor)) not in seen:
-            seen.add(identity)
-            tensors[name] = _stored(file, tensor)
+    for (name, tensor), *tied in grouped(_walk(saved), lambda named: _identity(named[1])):
+        seen.add(_identity(tensor))
+        tensors[name] = _stored(file, tensor)._replace(other_names=tuple(n for n, _ in tied))
     if not isinstance(saved, Mapping):
         return Contents(tensors)
     step = next((saved[key] for key in _STEP_KEYS if type(saved.get(key)) is int), None)
@@ -46,15 +54,13 @@ def _load(file: Path) -> Any:
     load = partial(torch.load, file, weights_only=True)
     if not zipfile.is_zipfile(file):  # the format before torch 1.6
         return load(map_location="cpu")
-    foreign = torch.serialization.get_unsafe_globals_in_checkpoint(file)
     with zipfile.ZipFile(file) as archive:
         pickled = archive.read(next(n for n in archive.namelist() if n.endswith("/data.pkl")))
         repacked = any(entry.compress_type != zipfile.ZIP_STORED for entry in archive.infolist())
-    if b"\n_rebuild_wrapper_subclass\n" in pickled:
-        raise UnreadableFileError(
-            f"{file} holds sharded or quantized tensors, as of FSDP2 or torchao: save a full state "
-            "dict of plain tensors"
-        )
+    for sign, cause in _REFUSED.items():
+        if re.search(sign, pickled):
+            raise UnreadableFileError(f"{file} {cause}")
+    foreign = torch.serialization.get_unsafe_globals_in_checkpoint(file)
     with torch.serialization.safe_globals(stand_ins(foreign, pickled)):
         if repacked or any(maker in pickled for maker in _NOT_ON_META):
             return load(map_location="cpu", mmap=not repacked)
