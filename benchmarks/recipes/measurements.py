@@ -67,6 +67,6 @@ def spectra(model: Model) -> list[dict[str, Any]]:
                 matrices[f"{name}.weight{part}"] = rows
     # Numbered, since `analyze` would take the patch embedding's name for a table's and skip it.
     numbered = {f"{i}.weight": matrix for i, matrix in enumerate(matrices.values())}
-    table = analyze(numbered, randomize=True)
+    table = analyze(numbered, randomize=True, progress=False)
     rows = json.loads(table.to_json(orient="records", double_precision=15))
     return [{"parameter": name, **row} for name, row in zip(matrices, rows, strict=True)]

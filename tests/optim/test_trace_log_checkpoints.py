@@ -60,6 +60,28 @@ def test_reading_the_state_of_a_new_optimizer_changes_nothing(momentum):
     assert rows == expected
 
 
+@pytest.mark.xfail(reason="Muon counts the dummy step", strict=True)
+def test_reading_the_state_of_a_new_muon_changes_nothing():
+    runs = [(model, wrap(model, "Muon", mode="tracking")) for model in (network(), network())]
+    assert get_optimizer_state_dict(*runs[0])["state"]
+    for run in runs:
+        train(*run, 2)
+    assert_same(runs[0][0], runs[1][0])
+
+
+@pytest.mark.xfail(reason="EF21MuonSign saves its residual inside using_exact()", strict=True)
+def test_a_checkpoint_made_inside_using_exact_resumes_that_model():
+    opt = wrap(model := network(), "EF21MuonSign", mode="tangent")
+    train(model, opt, 3)
+    with opt.using_exact():
+        exact, saved = copy.deepcopy((model.state_dict(), opt.state_dict()))
+    resumed = wrap(twin := network(), "EF21MuonSign", None, mode="tangent")
+    twin.load_state_dict(exact), resumed.load_state_dict(saved)
+    assert resumed.get_supports() == opt.get_supports()
+    with resumed.using_exact():
+        torch.testing.assert_close(twin.state_dict(), exact)
+
+
 def test_a_real_first_step_at_a_rate_of_zero_counts():
     opt = wrap(model := network())
     opt.param_groups[0]["lr"] = 0.0

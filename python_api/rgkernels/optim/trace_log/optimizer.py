@@ -183,9 +183,9 @@ class TraceLogRG(OptimizerWrapper):
         if self._has_local_gradients:
             links.append(Link(self.process_group, params[0].device))
         here = is_dummy_step(self.base)
-        return (
-            check_consistent(links, ["a step at a rate of zero"], [here]) == [2] if links else here
-        )
+        if not links:
+            return here
+        return check_consistent(links, ["a step at a rate of zero"], [here]) == [2]  # on all ranks
 
     def _base_step(self, closure: Closure) -> Any:
         loss = self.base.step() if closure is None else self.base.step(closure)
@@ -266,9 +266,8 @@ class TraceLogRG(OptimizerWrapper):
 
 
 def _warn_of_idleness(entries: list[Entry]) -> None:
-    causes = (
-        "; ".join(f"{entry.name}: {entry.outcome}" for entry in entries[:3]) or "none has a rank"
-    )
+    listed = [f"{entry.name}: {entry.outcome}" for entry in entries[:3]]
+    causes = "; ".join(listed) or "none has a rank"
     warnings.warn(f"TraceLogRG can correct no layer ({causes}).", RuntimeWarning, 2)
 
 
