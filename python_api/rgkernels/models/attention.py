@@ -6,20 +6,21 @@ keys and values. So the work is to find that size, and to make sure that the row
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from itertools import product
 
 from torch import Tensor, nn
 
 from rgkernels.models import from_modules, names
 from rgkernels.models.names import Path
-from rgkernels.models.outline import Weight
+from rgkernels.models.outline import Outline, Weight
 from rgkernels.models.roles import Role
-from rgkernels.models.structure import ancestors
 
 Split = int | tuple[int, ...]
 
 _SUFFIX = r"(_?(b_)?(proj(ection)?|lin(ear)?|attn|net|layer)(_weight)?)?"
-_PREFIX = r"(to_|w_?|c_|linear_|proj_)?"
+_PREFIX = r"(to_|w_?|c_|linear_|proj(ect(ion)?)?_)?"
 _PROJECTIONS = {
     kind: re.compile(pattern, re.IGNORECASE)
     for kind, pattern in {
@@ -33,6 +34,7 @@ _PROJECTIONS = {
 _HEADS = ("num_heads", "num_attention_heads", "n_heads", "n_head", "nhead", "heads")
 _KEY_HEADS = ("num_key_value_heads", "num_kv_heads", "n_kv_heads", "n_kv_head", "kv_heads")
 _HEAD_SIZE = ("head_dim", "head_size", "attention_head_size", "dim_head", "d_head")
+_LATENT_SIZES = ("qk_nope_head_dim", "v_head_dim")
 
 
 def head_splits(model: nn.Module) -> dict[Tensor, Split]:
@@ -40,84 +42,76 @@ def head_splits(model: nn.Module) -> dict[Tensor, Split]:
     model, _ = from_modules.unwrapped(model)
     outline, params = from_modules.outline_of(model)
     modules = from_modules.modules_by_path(model)
-    projections: dict[Path, dict[str, Weight]] = defaultdict(dict)
-    for weight in outline.weights:
-        if (
-            weight.path
-            and weight.role is Role.HIDDEN
-            and not (weight.adapter or weight.convolution)
-        ):
-            for kind, pattern in _PROJECTIONS.items():
-                if pattern.fullmatch(weight.path[-1]):
-                    projections[weight.path[:-1]][kind] = weight
-    splits: dict[Path, Split] = {}
-    for path, found in projections.items():
-        around = [modules[at] for at in (path, *ancestors(path)) if at in modules]
-        configs = [vars(module).get("config") for module in around]
-        holders = [around[0], next((config for config in configs if config is not None), None)]
-        for kind, split in (_heads(found, holders) | _halves(found, around[0])).items():
-            if split != 1:
-                splits[found[kind].path] = split
+    owners = [(modules[path], found) for path, found in _projections(outline) if path in modules]
+    splits: dict[Weight, Split] = {}
+    for module, found in owners:
+        splits |= _heads(found, module, getattr(module, "config", None))
+    if not splits:  # only now, since the model's count need not be that of each attention in it
+        for module, found in owners:
+            splits |= _heads(found, module, getattr(model, "config", None))
+    for module, found in owners:
+        is_interleaved = getattr(module, "is_concatenated", True) is False
+        if "gated" in found and found["gated"].fan_out % 2 == 0 and not is_interleaved:
+            splits[found["gated"]] = 2
+    by_layer = {weight.path: split for weight, split in splits.items() if split != 1}
     return {
-        param: splits[weight.path]
+        param: by_layer[weight.path]
         for weight, param in zip(outline.weights, params, strict=True)
-        if weight.path in splits and weight.role is Role.HIDDEN and _writes_the_rows(weight)
+        if weight.path in by_layer and weight.role is Role.HIDDEN and _has_the_rows(weight)
     }
 
 
-def _writes_the_rows(weight: Weight) -> bool:
+def _projections(outline: Outline) -> Iterable[tuple[Path, dict[str, Weight]]]:
+    """Each module that has any, with its projections by kind."""
+    projections: dict[Path, dict[str, Weight]] = defaultdict(dict)
+    for weight in outline.weights:
+        if weight.role is Role.HIDDEN and not (weight.adapter or weight.convolution):
+            for kind, pattern in _PROJECTIONS.items():
+                if weight.path and pattern.fullmatch(weight.path[-1]):
+                    projections[weight.path[:-1]][kind] = weight
+    return projections.items()
+
+
+def _has_the_rows(weight: Weight) -> bool:
     """Of a LoRA pair, only the second has the layer's rows."""
-    return not weight.adapter or bool(
-        names.LORA_OUTPUT.search(weight.name) and len(weight.shape) == 2
-    )
+    is_second = len(weight.shape) == 2 and names.LORA_OUTPUT.search(weight.name) is not None
+    return is_second or not weight.adapter
 
 
-def _halves(found: dict[str, Weight], module: nn.Module) -> dict[str, Split]:
-    interleaved = getattr(module, "is_concatenated", True) is False
-    return (
-        {"gated": 2}
-        if "gated" in found and found["gated"].fan_out % 2 == 0 and not interleaved
-        else {}
-    )
-
-
-def _heads(found: dict[str, Weight], holders: Sequence[object]) -> dict[str, Split]:
-    """`holders` are the attention module and the nearest config."""
-    rows = {kind: weight.fan_out for kind, weight in found.items()}
-    size = _setting(holders[:1], _HEAD_SIZE)
-    heads = _setting(holders, _HEADS)
-    if "query" not in rows:
-        return _fused_heads(found["fused"], heads, size, holders) if "fused" in rows else {}
-    if not heads and size:
-        heads = rows["query"] // size
-    if not heads or rows["query"] % heads or not rows.keys() & {"key", "fused"}:
+def _heads(found: dict[str, Weight], module: nn.Module, config: object) -> dict[Weight, Split]:
+    query, key, value, fused = map(found.get, ("query", "key", "value", "fused"))
+    if query is None:
+        return _fused_heads(fused, module, config) if fused else {}
+    size = _setting([module], _HEAD_SIZE)
+    by_size = query.fan_out // size if size and query.fan_out % size == 0 else 0
+    heads = _setting([module], _HEADS) or by_size or _setting([config], _HEADS)
+    if not heads or query.fan_out % heads or not (key or fused or by_size):
         return {}
-    if rows["query"] != 2 * heads * size:  # where it is, each head's query comes with a gate
-        size = rows["query"] // heads
-    splits: dict[str, Split] = {"query": rows["query"] // size}
-    if "key" in rows and _are_key_heads(rows["key"], size, heads):
-        splits["key"] = key_heads = rows["key"] // size
-        if "value" in rows and rows["value"] % key_heads == 0:
-            splits["value"] = key_heads
+    if by_size != 2 * heads:  # where it is, each head's query comes with a gate
+        size = query.fan_out // heads
+    splits: dict[Weight, Split] = {query: query.fan_out // size}
+    if key and _are_key_heads(key.fan_out, size, heads):
+        splits[key] = key_heads = key.fan_out // size
+        if value and value.fan_out % key_heads == 0:
+            splits[value] = key_heads
     # Latent attention keeps each head's key and value together, and their sizes may differ.
-    latent = _setting(holders, ["qk_nope_head_dim"]), _setting(holders, ["v_head_dim"])
-    if all(latent) and rows.get("fused") == heads * sum(latent):
-        splits["fused"] = latent * heads
-    elif "fused" in rows and _are_key_heads(rows["fused"], 2 * size, heads):
-        splits["fused"] = rows["fused"] // size
+    latent = tuple(_setting([module, config], [name]) for name in _LATENT_SIZES)
+    if fused and all(latent) and fused.fan_out == heads * sum(latent):
+        splits[fused] = latent * heads
+    elif fused and _are_key_heads(fused.fan_out, 2 * size, heads):
+        splits[fused] = fused.fan_out // size
     return splits
 
 
-def _fused_heads(
-    fused: Weight, heads: int, size: int, holders: Sequence[object]
-) -> dict[str, Split]:
+def _fused_heads(fused: Weight, module: nn.Module, config: object) -> dict[Weight, Split]:
+    heads, size = _setting([module, config], _HEADS), _setting([module, config], _HEAD_SIZE)
     if not heads and size and fused.fan_out == 3 * fused.fan_in:
         heads = fused.fan_in // size
     if not heads:
         return {}
-    size = size or _setting(holders, _HEAD_SIZE) or fused.fan_in // heads
-    counts = (3 * heads, heads + 2 * (_setting(holders, _KEY_HEADS) or heads))
-    return {"fused": fused.fan_out // size} if fused.fan_out in (n * size for n in counts) else {}
+    size = size or fused.fan_in // heads
+    counts = (3 * heads, heads + 2 * (_setting([module, config], _KEY_HEADS) or heads))
+    return {fused: fused.fan_out // size} if fused.fan_out in (n * size for n in counts) else {}
 
 
 def _are_key_heads(rows: int, size: int, query_heads: int) -> bool:
@@ -126,5 +120,8 @@ def _are_key_heads(rows: int, size: int, query_heads: int) -> bool:
 
 def _setting(holders: Sequence[object], keys: Sequence[str]) -> int:
     """The first of these attributes that is a count, or 0."""
-    values = (getattr(holder, key, None) for holder in holders for key in keys)
-    return next((value for value in values if type(value) is int and value > 0), 0)
+    for holder, key in product(holders, keys):
+        with suppress(AttributeError, RuntimeError):  # raised for one that varies between layers
+            if type(value := getattr(holder, key)) is int and value > 0:
+                return value
+    return 0

@@ -47,7 +47,7 @@ def _weight(
         weight.role = Role.VECTOR if word == "mask_token" else Role.BUFFER
     elif len(shape) < 2 or is_gain:
         weight.role = Role.VECTOR
-    elif len(shape) == 3 and names.EXPERTS.search(name) and not _is_convolution(weight, is_layer):
+    elif _is_stack(name, shape, is_layer):
         weight.stacked = True
     elif is_layer and by_path.get((*layer, "bias")) == shape:  # a norm over several dimensions
         weight.role = Role.VECTOR
@@ -70,8 +70,11 @@ def _weight(
     return weight
 
 
-def _is_convolution(weight: Weight, is_layer: bool) -> bool:
-    return is_layer and weight.shape[-1] <= _LONGEST_KERNEL
+def _is_stack(name: str, shape: Shape, is_layer: bool) -> bool:
+    """Experts are named so, or are few matrices that are each too large for a Conv1d's filter."""
+    if len(shape) != 3 or (is_layer and shape[2] <= _LONGEST_KERNEL):
+        return False
+    return bool(names.EXPERTS.search(name)) or (is_layer and min(shape[1:]) >= 64 * shape[0])
 
 
 def _is_causal_mask(word: str, shape: Shape) -> bool:
@@ -98,6 +101,6 @@ def _mark_transposed(weights: list[Weight], by_path: dict[names.Path, Shape]) ->
 
 def _mark_depthwise(weights: list[Weight]) -> None:
     """A kernel that reads one channel is depthwise, unless it is the only one: that is a stem."""
-    single = [w for w in weights if w.convolution and w.fan_in == 1 and not w.adapter]
+    single = [w for w in weights if w.convolution and w.fan_in == 1 < w.fan_out and not w.adapter]
     for weight in single if len(single) > 1 else ():
         weight.role, weight.groups = Role.DEPTHWISE, weight.shape[0]

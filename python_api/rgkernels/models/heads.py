@@ -43,8 +43,11 @@ class HeadFinder:
             return True
         if self._is_passed_on(layer):
             return False
+        declared = structure.outline.declared_heads.intersection(ancestors(layer.path))
+        if any(self._ends(layer, module) for module in declared):
+            return True
         blocks = self._blocks_around(layer)
-        if self._ends_a_declared_head(layer) or (not blocks and self._looks_like_a_head(layer)):
+        if not blocks and self._looks_like_a_head(layer):
             return True
         # Repeated heads and twin critics are chains that end in the open. A block is not.
         if not all(structure.ends_a_chain(layer, block) for block in blocks):
@@ -72,13 +75,8 @@ class HeadFinder:
         later = structure.later_in_its_list(layer)
         return any(w.fan_in == layer.fan_out for w in later) and not self._is_repeated(layer)
 
-    def _ends_a_declared_head(self, layer: Weight) -> bool:
-        declared, under = self.structure.outline.declared_heads, self.structure.under
-        return any(
-            all(other is layer or other.fan_in != layer.fan_out for other in under[path])
-            for path in ancestors(layer.path)
-            if path in declared
-        )
+    def _ends(self, layer: Weight, module: Path) -> bool:
+        return all(w is layer or w.fan_in != layer.fan_out for w in self.structure.under[module])
 
     def _looks_like_a_head(self, layer: Weight) -> bool:
         """Whether it has a head's name, or as many outputs as there are classes or tokens."""
@@ -87,6 +85,8 @@ class HeadFinder:
             return False
         if names.HEAD.search(names.last_word(layer.path)):
             return True
+        if layer.path[-2:-1] in [("head",), ("classifier",)] and not layer.convolution:
+            return self._ends(layer, layer.path[:-1])
         if layer.fan_out not in {*self.declared_sizes, self.vocabulary} - {layer.fan_in}:
             return False
         beside = (other for other in structure.beside(layer) if not structure.blocks_around(other))
@@ -127,6 +127,8 @@ class HeadFinder:
             return reader.fan_in % width == 0 and not self._blocks_around(reader)
         if reader.convolution and not layer.convolution:  # folded into a square map
             return math.isqrt(width // reader.fan_in) ** 2 * reader.fan_in == width
+        if reader.fan_in == 2 * width and self._blocks_around(layer):  # pooled to mean and spread
+            return True
         return self.structure.is_concatenation(reader, width)
 
     def _closing_a_loop(self) -> list[Weight]:

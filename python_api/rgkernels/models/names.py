@@ -28,7 +28,7 @@ def _last_word(pattern: str) -> re.Pattern[str]:
 # For bare parameters, which have no module type to go by.
 VECTOR = re.compile(r"bias(es)?(_|\d*$)|^(scale|gain|alpha|gamma|d)$", re.IGNORECASE)
 TABLE = _words(
-    r"(\w*emb(s|ed|eds|edding|eddings)?|pos|position(al|s)?|[aw]?pe|tokens?|cls|table|latents?"
+    r"(\w*emb(s|ed|eds|edding|eddings)?|pos|position(al|s)?|[aw]?pe|rel|tokens?|cls|table|latents?"
     r"|queries|prompts?|codebook|registers?|a_log)(?!.*proj)"
 )
 BUFFER = _words(r"(causal|attn|attention)?mask|tril|running_(mean|var)|inv_freq|(cos|sin)_cached")
@@ -45,7 +45,9 @@ TABLE_MODULE = re.compile(
 # consumes what its projections write.
 HEAD = _last_word(r"(?<!pre_)(?<!conv_)(heads?|classifiers?)|logits?|scores?|pred|^decoder")
 _DECODER = _words(r"dec(oder?)?|up|out(put)?")
-INNER = _last_word(r"attn|attention|mixer|moe|router|experts|q?kv|w[qkv]|(in|[qkv])_proj(_weight)?")
+INNER = _last_word(
+    r"attn|attention|mixer|moe|router|experts|expert_gate|merger(_list)?|q?kv|w[qkv]|(in|[qkv])_proj(_weight)?"
+)
 
 
 def last_word(path: Path) -> str:

@@ -158,4 +158,7 @@ class Structure:
                 if self.outline.classes.get(path, "Module") not in _CONTAINERS:
                     marks[path].append((family, self.outline.classes[path]))
         counts = Counter(mark for found in marks.values() for mark in found)
-        return {path for path, found in marks.items() if any(counts[mark] > 1 for mark in found)}
+        twins = {path for path, found in marks.items() if any(counts[mark] > 1 for mark in found)}
+        # A list of blocks may hold a few of another kind. A Sequential may also hold the head.
+        lists = {path[:-1] for path in twins if path[-1].isdigit()} - self.outline.sequences.keys()
+        return twins | {path for path in marks if path[:-1] in lists}

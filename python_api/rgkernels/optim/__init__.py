@@ -12,6 +12,7 @@ from rgkernels.optim.methods import (
     SignMuon,
     SignSGD,
 )
+from rgkernels.optim.qk_clip import qk_clip
 from rgkernels.optim.routing.groups import param_groups
 from rgkernels.optim.trace_log.optimizer import TraceLogRG
 
@@ -28,4 +29,5 @@ __all__ = [
     "SignSGD",
     "TraceLogRG",
     "param_groups",
+    "qk_clip",
 ]
