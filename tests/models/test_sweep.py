@@ -76,15 +76,19 @@ def in_repeated_blocks(model):
             kinds = Counter(type(child) for child in parent.children())
             for block in parent.children():
                 if kinds[type(block)] > 1 and not type(block).__module__.startswith("torch.nn"):
-                    wide = [layer.weight for layer in block.modules() if is_wide(layer)]
-                    weights |= set(wide[:-1] if is_an_mlp(block) else wide)
+                    wide = set(filter(is_wide, block.modules())) - open_ends(block)
+                    weights |= {layer.weight for layer in wide}
     return weights
 
 
-def is_an_mlp(block):
-    """A list of MLPs may be a head for each decoder layer, which no oracle without labels knows."""
+def open_ends(block):
+    """The last layer of a plain MLP. A list of those may be a head for each decoder layer or each
+    mask, which no oracle without labels can know."""
     layers = [module for module in block.modules() if module._parameters]
-    return len(layers) > 1 and all(isinstance(layer, nn.Linear) for layer in layers)
+    if len(layers) < 2 or not all(isinstance(layer, nn.Linear) for layer in layers):
+        return set()
+    read = {layer.in_features for layer in layers}
+    return {layer for layer in layers if layer.out_features not in read}
 
 
 def is_wide(layer):

@@ -57,7 +57,7 @@ def head_splits(model: nn.Module) -> dict[Tensor, Split]:
     return {
         param: by_layer[weight.path]
         for weight, param in zip(outline.weights, params, strict=True)
-        if weight.path in by_layer and weight.role is Role.HIDDEN and _has_the_rows(weight)
+        if weight.path in by_layer and _has_the_rows(weight) and weight.shape == param.shape
     }
 
 
@@ -75,7 +75,7 @@ def _projections(outline: Outline) -> Iterable[tuple[Path, dict[str, Weight]]]:
 def _has_the_rows(weight: Weight) -> bool:
     """Of a LoRA pair, only the second has the layer's rows."""
     is_second = len(weight.shape) == 2 and names.LORA_OUTPUT.search(weight.name) is not None
-    return is_second or not weight.adapter
+    return weight.role is Role.HIDDEN and (is_second or not weight.adapter)
 
 
 def _heads(found: dict[str, Weight], module: nn.Module, config: object) -> dict[Weight, Split]:

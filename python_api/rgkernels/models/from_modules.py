@@ -6,11 +6,13 @@ from collections.abc import Iterator
 from torch import Tensor, nn
 
 from rgkernels.models import names
-from rgkernels.models.outline import Outline, Weight, is_vector_shaped
+from rgkernels.models.outline import Outline, Weight, is_vector_shaped, read_bare
 from rgkernels.models.roles import Role
 
 # Layers of `transformers` that store (fan-in, fan-out) and have no attribute that says so.
 _TRANSPOSED_CLASSES = r"^(Conv1D|Llama4TextExperts)$"
+_NORM_CLASSES = r"Norm(\dd)?$"
+_TABLE_CLASSES = r"Embedding(s|Bag)?$|PosEmbed|PositionBias$"
 _TOWER_END = re.compile(r"(text|visual|image|audio)_projection")
 _OUTPUT_SIZES = ("num_classes", "n_classes", "num_labels", "vocab_size")
 
@@ -78,47 +80,30 @@ def _weight(name: str, place: names.Place, param: Tensor, module: nn.Module) -> 
     attribute = place.attribute
     shape = tuple(param.shape)
     weight = Weight(names.without_wrappers(name), place.path, shape, Role.HIDDEN, place.adapter)
-    is_gain = name.endswith(("weight_g", ".original0")) and is_vector_shaped(shape)
-    if param.ndim < 2 or is_gain or names.VECTOR.search(attribute) or _is_norm(module):
+    is_gain = name.endswith(names.WEIGHT_NORM_GAIN) and is_vector_shaped(shape)
+    if len(shape) < 2 or is_gain:
         weight.role = Role.VECTOR
     elif attribute == "weight" and isinstance(module, nn.modules.conv._ConvNd):
-        weight.convolution, weight.transposed, weight.groups = (
-            True,
-            module.transposed,
-            module.groups,
-        )
+        weight.convolution = True
+        weight.transposed, weight.groups = module.transposed, module.groups
         if module.groups == module.in_channels > 1:
             weight.role = Role.DEPTHWISE
     elif attribute == "weight" and isinstance(module, nn.Linear | nn.Bilinear):
-        pass
+        if isinstance(module, nn.Linear) and shape[1] == 1:  # perhaps quantised into one column
+            weight.shape = module.out_features, module.in_features
     elif isinstance(module, nn.RNNBase | nn.RNNCellBase):
-        weight.gates = 1 if attribute.startswith("weight_hr") else shape[0] // module.hidden_size
-    elif is_vector_shaped(shape):
+        weight.gates = max(shape[0] // module.hidden_size, 1)
+    elif _has_class(module, _NORM_CLASSES):
         weight.role = Role.VECTOR
-    elif (
-        _is_table(module)
-        or names.TABLE.search(attribute)
-        or (param.ndim > 2 and shape[0] == 1)  # shaped to be added to a batch
+    elif _has_class(module, _TABLE_CLASSES) and not (
+        is_vector_shaped(shape) or names.VECTOR.search(attribute)
     ):
         weight.role = Role.TABLE
     else:
-        weight.stacked = param.ndim == 3 and _holds_experts(module, name, shape[0])
-        weight.transposed = getattr(module, "is_transposed", False) is True or _has_class(
-            module, _TRANSPOSED_CLASSES
-        )
-        weight.bare = param.ndim == 2 and not weight.transposed
-        if param.ndim > 2 and not weight.stacked:
-            weight.role = Role.UNKNOWN
+        declares_it = getattr(module, "is_transposed", False) is True
+        weight.transposed = declares_it or _has_class(module, _TRANSPOSED_CLASSES)
+        read_bare(weight, attribute, _holds_experts(module, name, shape[0]))
     return weight
-
-
-def _is_norm(module: nn.Module) -> bool:
-    is_layer = isinstance(module, nn.Linear | nn.modules.conv._ConvNd)  # as in LinearWithNorm
-    return not is_layer and _has_class(module, r"Norm(\dd)?$")
-
-
-def _is_table(module: nn.Module) -> bool:
-    return _has_class(module, r"Embedding(s|Bag)?$|PosEmbed|PositionBias$")
 
 
 def _has_class(module: nn.Module, pattern: str) -> bool:
@@ -144,7 +129,7 @@ def _declared_heads(module: nn.Module) -> Iterator[nn.Module]:
         if hasattr(type(module), getter):
             try:
                 declared = getattr(module, getter)()
-            except (AttributeError, NotImplementedError):  # inherited by a model with no head
+            except (AttributeError, NotImplementedError, TypeError):  # no head, or another meaning
                 continue
             heads = declared if isinstance(declared, tuple | list) else [declared]  # distilled
             yield from (head for head in heads if isinstance(head, nn.Module))

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 
 from rgkernels.models import names
-from rgkernels.models.outline import Outline, Weight, is_vector_shaped
+from rgkernels.models.outline import Outline, Weight, is_vector_shaped, read_bare
 from rgkernels.models.roles import Role
 
 Shape = tuple[int, ...]
@@ -42,39 +42,38 @@ def _weight(
     layer, is_layer = place.path, place.attribute == "weight"
     word = names.last_word(layer) if is_layer else place.attribute
     weight = Weight(name, layer, shape, Role.HIDDEN, place.adapter)
-    is_gain = name.endswith(("weight_g", ".original0")) and is_vector_shaped(shape)
+    is_gain = name.endswith(names.WEIGHT_NORM_GAIN) and is_vector_shaped(shape)
     if not is_layer and (names.BUFFER.search(word) or _is_causal_mask(word, shape)):
-        weight.role = Role.VECTOR if word == "mask_token" else Role.BUFFER
+        weight.role = Role.BUFFER
     elif len(shape) < 2 or is_gain:
         weight.role = Role.VECTOR
-    elif _is_stack(name, shape, is_layer):
-        weight.stacked = True
-    elif is_layer and by_path.get((*layer, "bias")) == shape:  # a norm over several dimensions
-        weight.role = Role.VECTOR
-    elif is_layer and len(shape) > 2:
-        weight.convolution = True
     elif is_layer:
-        if names.TABLE_MODULE.search(word) and (*layer, "bias") not in by_path:
-            weight.role = Role.TABLE
-    elif recurrent := _RECURRENT.fullmatch(word):
-        rows, width = by_path.get((*layer[:-1], f"weight_hh{recurrent[2]}"), shape)
-        weight.gates = max(rows // width, 1)
-    elif names.VECTOR.search(word) or is_vector_shaped(shape):
-        weight.role = Role.VECTOR
-    elif names.TABLE.search(word) or (len(shape) > 2 and shape[0] == 1):
-        weight.role = Role.TABLE
-    elif len(shape) > 2:
-        weight.role = Role.UNKNOWN
+        _read_layer(weight, word, bias=by_path.get((*layer, "bias")))
+    elif len(shape) == 2 and (recurrent := _RECURRENT.fullmatch(word)):
+        loop = by_path.get((*layer[:-1], f"weight_hh{recurrent[2]}")) or shape
+        weight.gates = max(shape[0] // max(loop[-1], 1), 1)
     else:
-        weight.bare = True
+        read_bare(weight, word, holds_experts=names.EXPERTS.search(name) is not None)
     return weight
 
 
-def _is_stack(name: str, shape: Shape, is_layer: bool) -> bool:
-    """Experts are named so, or are few matrices that are each too large for a Conv1d's filter."""
-    if len(shape) != 3 or (is_layer and shape[2] <= _LONGEST_KERNEL):
-        return False
-    return bool(names.EXPERTS.search(name)) or (is_layer and min(shape[1:]) >= 64 * shape[0])
+def _read_layer(weight: Weight, word: str, bias: Shape | None) -> None:
+    shape = weight.shape
+    if bias == shape:  # a norm over several dimensions
+        weight.role = Role.VECTOR
+    elif len(shape) == 2:
+        if bias is None and names.TABLE_MODULE.search(word):
+            weight.role = Role.TABLE
+    elif len(shape) == 3 and shape[2] > _LONGEST_KERNEL and _are_experts(weight):
+        weight.stacked = True
+    else:
+        weight.convolution = True
+
+
+def _are_experts(weight: Weight) -> bool:
+    """They are named so, or are a few matrices that are each too large for a Conv1d's filter."""
+    count, *sides = weight.shape
+    return names.EXPERTS.search(weight.name) is not None or min(sides) >= 64 * count
 
 
 def _is_causal_mask(word: str, shape: Shape) -> bool:
@@ -92,10 +91,8 @@ def _mark_transposed(weights: list[Weight], by_path: dict[names.Path, Shape]) ->
             if weight.transposed and len(weight.shape) == 2:
                 parents.add(weight.path[:-1])
     for weight in weights:
-        if (
-            weight.path[:-1] in parents
-            and weight.shape == by_path.get((*weight.path, "bias"), ()) * 2
-        ):
+        bias = by_path.get((*weight.path, "bias"), ())
+        if weight.path[:-1] in parents and bias and weight.shape == (*bias, *bias):
             weight.transposed = True
 
 

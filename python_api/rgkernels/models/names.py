@@ -12,8 +12,9 @@ _WRAPPER = re.compile(r"\b_(orig_mod|checkpoint_wrapped_module|fsdp_wrapped_modu
 _PEFT_WRAPPER = re.compile(r"(?<=\.)(base_layer(?!\.\d)|original_module|modules_to_save\.[^.]+)\.")
 # A parametrization, such as weight_norm, renames the weight that it stands for.
 _PARAMETRIZED = re.compile(r"\bparametrizations\.(\w+)\.original\d*$|\b(weight)_(?:g|v|orig)$")
-LORA_OUTPUT = re.compile(r"lora_?(b|up)\d?(\.|$)", re.IGNORECASE)
 _LORA = re.compile(r"lora_?(embedding_)?(a|b|e|up|down)\d?$", re.IGNORECASE)
+LORA_OUTPUT = re.compile(r"lora_?(b|up)\d?(\.|$)", re.IGNORECASE)
+WEIGHT_NORM_GAIN = ("weight_g", ".original0")
 
 
 def _words(pattern: str) -> re.Pattern[str]:
@@ -31,7 +32,9 @@ TABLE = _words(
     r"(\w*emb(s|ed|eds|edding|eddings)?|pos|position(al|s)?|[aw]?pe|rel|tokens?|cls|table|latents?"
     r"|queries|prompts?|codebook|registers?|a_log)(?!.*proj)"
 )
-BUFFER = _words(r"(causal|attn|attention)?mask|tril|running_(mean|var)|inv_freq|(cos|sin)_cached")
+BUFFER = _last_word(
+    r"(causal|attn|attention)?mask|tril|running_(mean|var)|inv_freq|(cos|sin)_cached"
+)
 EXPERTS = re.compile(r"expert|moe", re.IGNORECASE)
 
 # For a checkpoint's modules. `position_ffn` and `token_mixer` are no tables, so this asks more.
@@ -44,10 +47,11 @@ TABLE_MODULE = re.compile(
 # For layers whose widths mislead: a head may be as wide as a hidden layer, and attention
 # consumes what its projections write.
 HEAD = _last_word(r"(?<!pre_)(?<!conv_)(heads?|classifiers?)|logits?|scores?|pred|^decoder")
-_DECODER = _words(r"dec(oder?)?|up|out(put)?")
 INNER = _last_word(
-    r"attn|attention|mixer|moe|router|experts|expert_gate|merger(_list)?|q?kv|w[qkv]|(in|[qkv])_proj(_weight)?"
+    r"attn|attention|mixer|moe|router|experts|expert_gate|merger(_list)?"
+    r"|q?kv|w[qkv]|(in|[qkv])_proj(_weight)?"
 )
+_DECODER = _words(r"dec(oder?)?|up|out(put)?")
 
 
 def last_word(path: Path) -> str:

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
+from rgkernels.models import names
 from rgkernels.models.names import Path
 from rgkernels.models.roles import Role
 
@@ -50,3 +51,18 @@ class Outline:
 
 def is_vector_shaped(shape: tuple[int, ...]) -> bool:
     return len(shape) < 2 or max(shape) == math.prod(shape)
+
+
+def read_bare(weight: Weight, attribute: str, holds_experts: bool) -> None:
+    """Settle what a parameter is that belongs to no known kind of layer."""
+    shape = weight.shape
+    if names.VECTOR.search(attribute) or is_vector_shaped(shape):
+        weight.role = Role.VECTOR
+    elif names.TABLE.search(attribute) or (len(shape) > 2 and shape[0] == 1):  # added to a batch
+        weight.role = Role.TABLE
+    elif len(shape) == 2:
+        weight.bare = not weight.transposed
+    elif len(shape) == 3 and holds_experts:
+        weight.stacked = True
+    else:
+        weight.role = Role.UNKNOWN

@@ -29,14 +29,14 @@ def read_model(model: nn.Module) -> dict[Tensor, Reading]:
     uses = defaultdict(list)
     for param, weight in zip(params, outline.weights, strict=True):
         uses[param].append(weight)
-    return {param: _reading(weights) for param, weights in uses.items()}
+    return {param: _reading(weights, param.shape) for param, weights in uses.items()}
 
 
 def read_shapes(shapes: Mapping[str, Sequence[int]]) -> dict[str, Reading]:
     """The same from names and shapes, such as a checkpoint's, under the names as given."""
     outline = from_shapes.outline_of({name: tuple(shape) for name, shape in shapes.items()})
     _settle_roles(outline)
-    return {weight.name: _reading([weight]) for weight in outline.weights}
+    return {weight.name: _reading([weight], weight.shape) for weight in outline.weights}
 
 
 def read_shape(shape: Sequence[int]) -> Reading:
@@ -63,8 +63,8 @@ def _settle_roles(outline: Outline) -> None:
             weight.role = hosts[weight.path].role
 
 
-def _reading(uses: list[Weight]) -> Reading:
+def _reading(uses: list[Weight], shape: Sequence[int]) -> Reading:
     """A tied weight is a table if any use is, and hidden only if all are."""
     use = min(uses, key=lambda use: (use.role is not Role.TABLE, use.role is Role.HIDDEN))
     names = tuple(dict.fromkeys(use.name for use in uses))
-    return Reading(names, use.shape, use.role, use.stacked, use.transposed)
+    return Reading(names, tuple(shape), use.role, use.stacked, use.transposed)

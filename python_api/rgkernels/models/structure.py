@@ -24,9 +24,11 @@ def is_inside(layer: Weight, module: Path) -> bool:
 
 
 class Structure:
+    """Questions about one layer's surroundings. Adapters have no part in them."""
+
     def __init__(self, outline: Outline) -> None:
         self.outline = outline
-        own = [weight for weight in outline.weights if not weight.adapter]
+        own = [weight for weight in outline.weights if all(weight.shape) and not weight.adapter]
         self.tables = [weight for weight in own if weight.role is Role.TABLE]
         self.layers = [weight for weight in own if weight.role in (Role.HIDDEN, Role.DEPTHWISE)]
         self.under: dict[Path, list[Weight]] = defaultdict(list)  # each module's layers
@@ -86,20 +88,19 @@ class Structure:
 
     def may_read(self, reader: Weight, writer: Weight) -> bool:
         """False if a Sequential runs `reader` first, or gives it the output of other layers."""
+        if any(is_inside(reader, path) for path in self._neighbours(writer, later=False)):
+            return False
         return not any(
-            is_inside(reader, path) for path in self._neighbours(writer, later=False)
-        ) and not any(
             path in self._weighted and not is_inside(writer, path[:-1])
             for path in self._neighbours(reader, later=False)
         )
 
     def later_in_its_list(self, layer: Weight) -> list[Weight]:
         """The layers that come after it in a list of which it is itself a member."""
-        numbered = [
-            w for w in self.beside(layer) if len(w.path) == len(layer.path) and w.path[-1].isdigit()
-        ]
-        if not (numbered and layer.path[-1].isdigit()):
+        if not (layer.path and layer.path[-1].isdecimal()):
             return []
+        members = (other for other in self.beside(layer) if len(other.path) == len(layer.path))
+        numbered = (other for other in members if other.path[-1].isdecimal())
         return [other for other in numbered if int(other.path[-1]) > int(layer.path[-1])]
 
     def ends_a_chain(self, layer: Weight, module: Path) -> bool:
@@ -119,7 +120,7 @@ class Structure:
 
     def is_concatenation(self, reader: Weight, part: int) -> bool:
         """Whether no layer writes what `reader` reads, but one writes the rest beside `part`."""
-        rest = self.writers[reader.fan_in - part]
+        rest = self.writers[reader.fan_in - part]  # for equal halves, the first is among these
         others = [w for w in rest if w is not reader and w.convolution == reader.convolution]
         return self.is_unfed(reader) and len(others) > (reader.fan_in == 2 * part)
 

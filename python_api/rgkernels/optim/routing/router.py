@@ -136,6 +136,8 @@ class Router:
         for param, reading in readings.items():
             if not (param.is_floating_point() or param.is_complex()):
                 continue  # a quantised weight can never have a gradient
+            if param.ndim < 2:  # whatever its name suggests
+                reading = replace(reading, role=Role.VECTOR)
             keys = self._keys(param, reading, chosen[param])
             kind = not keys["use_muon"], reading.role is Role.VECTOR, repr(sorted(keys.items()))
             if kind not in groups:
@@ -156,6 +158,7 @@ class Router:
         is_laid_out = reading.role is Role.UNKNOWN and "batch_dims" in own
         is_hidden = (reading.role is Role.HIDDEN or is_laid_out) and not param.is_complex()
         if own.get("use_muon", is_hidden):
+            # What the user sends here in spite of its role is a stack, unless they say otherwise.
             stack = {"batch_dims": 1} if param.ndim == 3 and not reading.is_layer else {}
             return {"use_muon": True, **reading.layout_keys, **stack, **own}
         return {
