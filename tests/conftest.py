@@ -3,6 +3,7 @@ import torch
 
 import rgkernels
 from rgkernels.backends.cpu.extension import instruction_sets
+from rgkernels.backends.fallback import engine_rule
 
 BACKENDS = ("torch", "cpu", "cuda")  # each but the first is named after its device type
 ISAS = ("avx512", "avx_vnni", "avx2", "portable")
@@ -34,6 +35,12 @@ def kernel_device(request, monkeypatch):
         monkeypatch.setenv("RGKERNELS_CPU_ISA", name)
         name = "cpu"
     yield from _forced(name)
+
+
+@pytest.fixture(autouse=True)
+def _without_amx(monkeypatch):
+    """So that a test means the same on every processor."""
+    monkeypatch.setattr(engine_rule, "has_amx", lambda: False)
 
 
 @pytest.fixture(autouse=True)

@@ -20,18 +20,19 @@ using Address = uintptr_t;
 using Tensors = const std::vector<Tensor>&;
 using Keys = const std::vector<uint32_t>&;
 using SettingsRow = std::tuple<std::tuple<int, bool, int, bool>, double, double, double, bool, bool,
-                               bool, uint64_t, double, bool>;
+                               bool, uint64_t, double, bool, bool>;
 
 inline DType compute_dtype(DType dtype) {
   return dtype == DType::kFloat64 ? dtype : DType::kFloat32;
 }
 
 inline Settings read_settings(const SettingsRow& row) {
-  const auto& [stages, lr, decay, momentum, nesterov, coupled, cautious, seed, beta2, renormalize] =
-      row;
+  const auto& [stages, lr, decay, momentum, nesterov, coupled, cautious, seed, beta2, renormalize,
+               moves] = row;
   const auto& [before, polar, after, downlink] = stages;
   const Method method{Stage(before), polar, Stage(after), downlink};
-  return {method, lr, decay, momentum, nesterov, coupled, cautious, seed, beta2, renormalize};
+  return {method,   lr,   decay, momentum,    nesterov, coupled,
+          cautious, seed, beta2, renormalize, moves};
 }
 
 // A view of `Layout.packed` in rgkernels/core/layout.py.

@@ -44,6 +44,7 @@ struct Settings {
   uint64_t seed;
   double beta2;
   bool renormalize;
+  bool moves = true;  // if not, the parameter is overwritten with lambda D
 };
 
 // One independent matrix of a parameter, as stored. A float64 parameter has only float64 arrays;
@@ -53,6 +54,7 @@ struct Matrix {
   int64_t stride;  // entries from one row to the next, in every full-size array
   bool transposed;
   double scale;  // the learning-rate multiplier
+  // Without a momentum, the gradient is M.
   Array param, grad, momentum, estimator, residual, direction, second_moment;
   // These key and place the random bits of a 16-bit parameter.
   uint32_t index;

@@ -1,6 +1,7 @@
 // rgkernels._cpu. It includes no torch header, so one build serves every version of torch.
 #include "common/binding.h"
 
+#include "common/adamw_binding.h"
 #include "common/signature_binding.h"
 #include "common/tally_binding.h"
 #include "common/trace_log_binding.h"
@@ -53,6 +54,9 @@ PYBIND11_MODULE(_cpu, module) {
                  int threads) {
     isa.kernels->step(slots, read_settings(settings), read_iteration(iteration), threads);
   });
+  def("adamw_step",
+      [](Isa isa, const std::vector<adamw::Slot>& slots, const adamw::SettingsRow& settings,
+         int threads) { isa.kernels->adamw_step(slots, adamw::read_settings(settings), threads); });
   def("ef21_update", [](Isa isa, Tensors estimators, Tensors targets, int threads) {
     isa.kernels->ef21_update(read_stacks(estimators), read_stacks(targets), threads);
   });

@@ -7,6 +7,7 @@
 #include <tuple>
 #include <vector>
 
+#include "common/adamw.h"
 #include "common/operands.h"
 #include "common/tally.h"
 #include "common/trace_log.h"
@@ -46,6 +47,7 @@ struct Kernels {
   void (*polar)(Views sources, Views targets, const Iteration&, int threads);
   void (*apply)(Matrices, const Settings&, int threads);
   void (*step)(Matrices, const Settings&, const Iteration&, int threads);
+  void (*adamw_step)(const std::vector<adamw::Slot>&, const adamw::Settings&, int threads);
   void (*ef21_update)(Views estimators, Views targets, int threads);
   void (*pack_signs)(const std::vector<Signs>&, int threads);
   void (*unpack_signs)(const std::vector<Signs>&, int threads);
@@ -72,6 +74,7 @@ void prepare(Kernels::Matrices, const Settings&, int threads);
 void polar(Kernels::Views sources, Kernels::Views targets, const Iteration&, int threads);
 void apply(Kernels::Matrices, const Settings&, int threads);
 void step(Kernels::Matrices, const Settings&, const Iteration&, int threads);
+void adamw_step(const std::vector<adamw::Slot>&, const adamw::Settings&, int threads);
 void ef21_update(Kernels::Views estimators, Kernels::Views targets, int threads);
 void pack_signs(const std::vector<Signs>&, int threads);
 void unpack_signs(const std::vector<Signs>&, int threads);

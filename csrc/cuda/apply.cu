@@ -4,17 +4,13 @@
 namespace rg::gpu {
 namespace {
 
-// A learning rate on the device is read there, so that a replayed graph follows its schedule.
 template <class T>
 RG_DEVICE UpdateRule<T> update_rule(const Work& work, const Settings& settings, Array lr) {
-  const double rate = !lr.data                      ? settings.lr
-                      : lr.dtype == DType::kFloat64 ? load<double>(lr, 0, 1)[0]
-                                                    : load<float>(lr, 0, 1)[0];
-  return {settings, rate, work.matrix.scale};
+  return {settings, settings.moves ? read_rate(lr, settings.lr) : 1, work.matrix.scale};
 }
 
-RG_DEVICE float gain_for(Reading reading, const float* level) {
-  return level ? float(reading.gain * fmin(1.0, reading.growth * *level)) : 1;
+RG_DEVICE float gain_for(Reading reading, const float* owed) {
+  return owed ? float(reading.gain * *owed) : 1;
 }
 
 // The direction that polar left.
@@ -22,13 +18,11 @@ template <class T>
 struct Direction {
   Reading reading;
 
-  // Neurons lie along the longer side of the logical matrix: its rows, if it is square.
-  static RG_INLINE Lines lines(const Work& work) {
-    const Matrix& matrix = work.matrix;
-    return {work, matrix.transposed ? matrix.rows > matrix.cols : matrix.rows >= matrix.cols};
+  static RG_INLINE LineValues lines(const Work& work) {
+    return {work, neurons_are_rows(work.matrix)};
   }
   RG_DEVICE auto reader(const Work& work) const {
-    return [&work, gain = T(gain_for(reading, work.level))](Span span) {
+    return [&work, gain = T(gain_for(reading, work.owed))](Span span) {
       return load<T>(work.direction(), span) * gain;
     };
   }
@@ -57,26 +51,20 @@ struct NeuronFactors {
   static int blocks(const Work&) { return 1; }
 
   RG_DEVICE void operator()(const Work& work, Block) const {
-    const Lines neurons = Direction<T>::lines(work);
-    const double width = work.shape().size() / double(neurons.count);
-    const double norm = sqrt(total(neurons.values, neurons.count));
-    const double gain = settings.renormalize ? sqrt(width) / at_least(norm, 1e-6) : 1;
+    const LineValues neurons = Direction<T>::lines(work);
+    const NeuronRule rule(work.matrix, settings, total(neurons.values, neurons.count));
     T* moments = static_cast<T*>(work.matrix.second_moment.data);
-    double scaled_energy = 0;
+    double scaled = 0;
     for (int64_t i = threadIdx.x; i < neurons.count; i += kThreads) {
-      const double energy = gain * gain * neurons.values[i];
-      moments[i] = T(settings.beta2 * moments[i] + (1 - settings.beta2) / width * energy);
-      const double factor = 1 / sqrt(at_least(moments[i], 1e-10));
-      scaled_energy += energy * factor * factor;
-      neurons.values[i] = factor;
+      neurons.values[i] = rule.advance(moments[i], neurons.values[i], scaled);
     }
-    const double restore = gain * gain * norm / at_least(sqrt(block_sum(scaled_energy)), 1e-10);
+    const double restore = rule.restore(block_sum(scaled));
     for (int64_t i = threadIdx.x; i < neurons.count; i += kThreads) neurons.values[i] *= restore;
   }
 };
 
 template <class T>
-RG_DEVICE Quad<T> moved(const UpdateRule<T>& rule, Quad<T> weight, Quad<T> direction) {
+RG_DEVICE Octet<T> moved(const UpdateRule<T>& rule, Octet<T> weight, Octet<T> direction) {
   RG_EACH_LANE(i) weight[i] += rule.displacement(weight[i], direction[i]);
   return weight;
 }
@@ -94,27 +82,28 @@ struct Move : Sweep {
     const auto read = direction.reader(work);
     const Weights<T> weights(work, settings);
     const UpdateRule<T> rule = update_rule<T>(work, settings, lr);
-    const Lines neurons = Direction<T>::lines(work);
+    const LineValues neurons = Direction<T>::lines(work);
     T mean_error = 0;
     if (stage == Stage::kEf21) {
       mean_error = T(total(work.first_sums(), block.count) / work.shape().size());
     }
     double sum = 0;
     sweep(work.shape(), block, [&](Span span) {
-      const Quad<T> weight = weights.read(span);
-      Quad<T> quad = read(span);
-      if (stage == Stage::kSign) quad = signs_of(quad);
-      if (stage == Stage::kNeurons) quad = neurons.scale(span, quad);
+      const Fetched<T> fetched = weights.fetch(span);
+      Octet<T> octet = read(span);
+      const Octet<T> weight = fetched.values();
+      if (stage == Stage::kSign) octet = signs_of(octet);
+      if (stage == Stage::kNeurons) octet = neurons.scale(span, octet);
       if (stage == Stage::kEf21) {
-        quad = estimate(work.view(work.matrix.estimator), span, quad, mean_error);
+        octet = estimate(work.view(work.matrix.estimator), span, octet, mean_error);
       }
       if (settings.method.downlink) {
-        Quad<T> gap = load<T>(work.view(work.matrix.residual), span);
-        RG_EACH_LANE(i) gap[i] += rule.displacement(weight[i] + gap[i], quad[i]);
+        Octet<T> gap = load<T>(work.view(work.matrix.residual), span);
+        RG_EACH_LANE(i) gap[i] += rule.displacement(weight[i] + gap[i], octet[i]);
         store(work.view(work.matrix.residual), span, gap);
         sum += sum_of_magnitudes(gap);
       } else {
-        weights.write(span, moved(rule, weight, quad));
+        weights.write(span, settings.moves ? moved(rule, weight, octet) : octet * rule.rate);
       }
     });
     if (settings.method.downlink) post(work.second_sums(), block, sum);
@@ -130,9 +119,10 @@ struct FollowExact : Sweep {
     const Weights<T> weights(work, settings);
     const T mean_gap = T(total(work.second_sums(), block.count) / work.shape().size());
     sweep(work.shape(), block, [&](Span span) {
-      const Quad<T> gap = load<T>(work.view(work.matrix.residual), span);
-      const Quad<T> before = weights.read(span);
-      Quad<T> after;
+      const Fetched<T> fetched = weights.fetch(span);
+      const Octet<T> gap = load<T>(work.view(work.matrix.residual), span);
+      const Octet<T> before = fetched.values();
+      Octet<T> after;
       RG_EACH_LANE(i) after[i] = before[i] + compress(gap[i], mean_gap);
       store(work.view(work.matrix.residual), span, gap - (weights.write(span, after) - before));
     });
@@ -149,8 +139,9 @@ struct SignStep : Sweep {
     const Weights<T> weights(work, settings);
     const UpdateRule<T> rule = update_rule<T>(work, settings, lr);
     sweep(work.shape(), block, [&](Span span) {
-      const Quad<T> weight = weights.read(span);
-      weights.write(span, moved(rule, weight, signs_of(momentum.advance(span, true))));
+      const Fetched<T> weight = weights.fetch(span);
+      const Octet<T> signs = signs_of(momentum.advance(span, true));
+      weights.write(span, settings.moves ? moved(rule, weight.values(), signs) : signs * rule.rate);
     });
   }
 };
@@ -159,7 +150,7 @@ struct Widen : Sweep {
   Reading reading;
 
   RG_DEVICE void operator()(const Transfer& transfer, Block block) const {
-    const float gain = gain_for(reading, transfer.level);
+    const float gain = gain_for(reading, transfer.owed);
     sweep(transfer.shape(), block, [&](Span span) {
       store(transfer.target, span, load<float>(transfer.source, span) * gain);
     });
@@ -193,7 +184,7 @@ void sign_step(const Queue& queue, Matrices matrices, const Settings& settings, 
 void widen(const Queue& queue, Iterates sources, Views targets, Reading reading) {
   std::vector<Transfer> transfers;
   for (size_t i = 0; i < targets.size(); ++i) {
-    transfers.push_back({sources[i].matrix, targets[i], sources[i].level, nullptr});
+    transfers.push_back({sources[i].matrix, targets[i], sources[i].owed, nullptr});
   }
   launch(queue, transfers, Widen{{}, reading});
 }

@@ -3,6 +3,7 @@
 
 #include <pybind11/functional.h>
 
+#include "common/adamw_binding.h"
 #include "common/tally_binding.h"
 #include "common/trace_log_binding.h"
 #include "cuda/kernels.h"
@@ -11,20 +12,21 @@ using namespace rg;
 using gpu::Queue;
 
 using Slots = gpu::Matrices;
-// Polar's workspace: the addresses of its entries and its levels; for each matrix, its offset,
-// stride and number as int64; and the two fields of a `Writing` or a `Reading`.
-using Places = std::tuple<Address, Address, std::string_view, double, double>;
+// Polar's workspace: the addresses of its entries and of what they owe; for each matrix, its
+// offset, stride and number as int64; and the fields of a `Writing`, of which a `Reading` has the
+// first.
+using Places = std::tuple<Address, Address, std::string_view, double, double, double>;
 
-template <class Scaling>
-static Scaling read_scaling(const std::optional<Places>& places) {
-  return places ? Scaling{std::get<3>(*places), std::get<4>(*places)} : Scaling{};
+static gpu::Writing read_writing(const std::optional<Places>& places) {
+  if (!places) return {};
+  return {std::get<3>(*places), std::get<4>(*places), std::get<5>(*places)};
 }
 
 template <class Shaped>
 static std::vector<gpu::Iterate> read_places(const Places& places,
                                              const std::vector<Shaped>& matrices) {
   const Array entries{reinterpret_cast<void*>(std::get<0>(places)), DType::kFloat16};
-  float* levels = reinterpret_cast<float*>(std::get<1>(places));
+  float* owed = reinterpret_cast<float*>(std::get<1>(places));
   const std::string_view bytes = std::get<2>(places);
   struct {
     int64_t offset, stride, number;
@@ -36,7 +38,7 @@ static std::vector<gpu::Iterate> read_places(const Places& places,
   for (const Shaped& matrix : matrices) {
     std::memcpy(&place, bytes.data() + iterates.size() * sizeof place, sizeof place);
     const Strided view{entries + place.offset, matrix.rows, matrix.cols, place.stride};
-    iterates.push_back({view, levels + place.number});
+    iterates.push_back({view, owed + place.number});
   }
   return iterates;
 }
@@ -64,12 +66,12 @@ PYBIND11_MODULE(_cuda, module) {
   def("prepare", [](const Queue& queue, Slots slots, const SettingsRow& settings,
                     const std::optional<Places>& places) {
     gpu::prepare(queue, slots, read_directions(places, slots), read_settings(settings),
-                 read_scaling<gpu::Writing>(places));
+                 read_writing(places));
   });
   def("apply", [](const Queue& queue, Slots slots, const SettingsRow& settings, const Tensor& lr,
                   const std::optional<Places>& places) {
     gpu::apply(queue, slots, read_directions(places, slots), read_settings(settings), lr.array,
-               read_scaling<gpu::Reading>(places));
+               {read_writing(places).gain});
   });
   def("sign_step",
       [](const Queue& queue, Slots slots, const SettingsRow& settings, const Tensor& lr) {
@@ -77,11 +79,15 @@ PYBIND11_MODULE(_cuda, module) {
       });
   def("narrow", [](const Queue& queue, Tensors stacks, const Places& places) {
     const std::vector<Strided> sources = read_stacks(stacks);
-    gpu::narrow(queue, sources, read_places(places, sources), read_scaling<gpu::Writing>(places));
+    gpu::narrow(queue, sources, read_places(places, sources), read_writing(places));
   });
   def("widen", [](const Queue& queue, Tensors stacks, const Places& places) {
     const std::vector<Strided> targets = read_stacks(stacks);
-    gpu::widen(queue, read_places(places, targets), targets, read_scaling<gpu::Reading>(places));
+    gpu::widen(queue, read_places(places, targets), targets, {read_writing(places).gain});
+  });
+  def("adamw_step", [](const Queue& queue, const std::vector<adamw::Slot>& slots,
+                       const adamw::SettingsRow& settings, const Tensor& lr) {
+    gpu::adamw_step(queue, slots, adamw::read_settings(settings), lr.array);
   });
   def("ef21_update", [](const Queue& queue, Tensors estimators, Tensors targets) {
     gpu::ef21_update(queue, read_stacks(estimators), read_stacks(targets));

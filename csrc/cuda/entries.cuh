@@ -1,4 +1,4 @@
-// What the passes of a step do to a quad of one matrix.
+// What the passes of a step do to an octet of one matrix.
 #pragma once
 
 #include "cuda/sweep.cuh"
@@ -10,7 +10,7 @@ namespace rg::gpu {
 struct Work {
   Matrix matrix;
   int64_t direction_stride;
-  float* level;
+  float* owed;
   int blocks;  // that sweep it
   double* scratch;
 
@@ -34,7 +34,7 @@ inline std::vector<Work> plan_work(const Queue& queue, Matrices matrices, Iterat
                                    Stage stage) {
   std::vector<Work> works;
   for (size_t i = 0; i < matrices.size(); ++i) {
-    works.push_back({matrices[i], directions[i].matrix.stride, directions[i].level,
+    works.push_back({matrices[i], directions[i].matrix.stride, directions[i].owed,
                      sweep_blocks(matrices[i].rows, matrices[i].cols)});
     works.back().matrix.direction = directions[i].matrix.array;
   }
@@ -48,7 +48,7 @@ inline std::vector<Work> plan_work(const Queue& queue, Matrices matrices, Iterat
 // A copy into or out of polar's workspace.
 struct Transfer {
   Strided source, target;
-  float* level;
+  float* owed;
   double* scratch;
 
   RG_INLINE Shape shape() const { return {source.rows, source.cols}; }
@@ -62,19 +62,21 @@ struct Momentum {
   RG_DEVICE Momentum(const Work& work, const Settings& settings) : work(work), rule(settings) {}
 
   // Returns M. The buffer moves only with `commit`.
-  RG_DEVICE Quad<T> advance(Span span, bool commit) const {
+  RG_DEVICE Octet<T> advance(Span span, bool commit) const {
     const Matrix& matrix = work.matrix;
-    Quad<T> quad = load<T>(work.view(matrix.grad), span);
-    Quad<T> buffer = load<T>(work.view(matrix.momentum), span);
+    const Fetched<T> grads(work.view(matrix.grad), span);
+    if (!matrix.momentum.data) return grads.values();
+    const Fetched<T> buffers(work.view(matrix.momentum), span);
+    Octet<T> octet = grads.values(), buffer = buffers.values();
     if (rule.coupled_decay != 0) {
-      const Quad<T> weight = load<T>(work.view(matrix.param), span);
-      const Quad<T> gap =
-          matrix.residual.data ? load<T>(work.view(matrix.residual), span) : Quad<T>{};
-      RG_EACH_LANE(i) quad[i] += rule.coupled_decay * (weight[i] + gap[i]);
+      const Octet<T> weight = load<T>(work.view(matrix.param), span);
+      const Octet<T> gap =
+          matrix.residual.data ? load<T>(work.view(matrix.residual), span) : Octet<T>{};
+      RG_EACH_LANE(i) octet[i] += rule.coupled_decay * (weight[i] + gap[i]);
     }
-    RG_EACH_LANE(i) quad[i] = rule.advance(buffer[i], quad[i]);
+    RG_EACH_LANE(i) octet[i] = rule.advance(buffer[i], octet[i]);
     if (commit) store(work.view(matrix.momentum), span, buffer);
-    return quad;
+    return octet;
   }
 };
 
@@ -89,13 +91,13 @@ struct Weights {
         key(work.matrix.step ? stream_key(settings.seed, work.matrix.index, *work.matrix.step)
                              : 0) {}
 
-  RG_DEVICE Quad<T> read(Span span) const { return load<T>(work.view(work.matrix.param), span); }
+  RG_DEVICE Fetched<T> fetch(Span span) const { return {work.view(work.matrix.param), span}; }
 
   // Returns the values as they were stored.
-  RG_DEVICE Quad<T> write(Span span, Quad<T> quad) const {
+  RG_DEVICE Octet<T> write(Span span, Octet<T> octet) const {
     const Matrix& matrix = work.matrix;
     const int64_t at = span.row * matrix.stride + span.col;
-    return store_parameter(matrix.param, at, quad, span.count, key, matrix.position);
+    return store_parameter(matrix.param, at, octet, span.count, key, matrix.position);
   }
 };
 

@@ -4,6 +4,7 @@
 #include <functional>
 #include <vector>
 
+#include "common/adamw.h"
 #include "common/operands.h"
 #include "common/tally.h"
 #include "common/trace_log.h"
@@ -18,22 +19,22 @@ struct Queue {
   std::function<uintptr_t(int64_t count)> allocate;
 };
 
-// Where a matrix waits for polar, or after it. Without a `level` it is stored as it is.
+// Where a matrix waits for polar, or after it. Without `owed` it is stored as it is.
 //
-// With one it is in polar's float16 workspace, which holds a large or a tiny Y equally well:
-// written, it is gain Y / |Y|, and its level is min(1, |Y| / eps); read, it is multiplied by
-// gain min(1, growth level).
+// With that it is in polar's float16 workspace, as rgkernels/backends/float16.py describes. Where
+// level = min(1, |Y| / eps), it is written as gain max(level, floor) Y / |Y|, and owes the rest of
+// its level; read, it is multiplied by the gain and by what it owes.
 struct Iterate {
   Strided matrix;
-  float* level;
+  float* owed;
 };
 
 struct Writing {
-  double gain, eps;
+  double gain, eps, floor;
 };
 
 struct Reading {
-  double gain, growth;
+  double gain;
 };
 
 using Matrices = const std::vector<Matrix>&;
@@ -48,6 +49,7 @@ void sign_step(const Queue&, Matrices, const Settings&, Array lr);
 // Into and out of the workspace, for any dtype but float64.
 void narrow(const Queue&, Views sources, Iterates targets, Writing);
 void widen(const Queue&, Iterates sources, Views targets, Reading);
+void adamw_step(const Queue&, const std::vector<adamw::Slot>&, const adamw::Settings&, Array lr);
 void ef21_update(const Queue&, Views estimators, Views targets);
 void pack_signs(const Queue&, const std::vector<Signs>&);
 void unpack_signs(const Queue&, const std::vector<Signs>&);

@@ -7,17 +7,17 @@
 namespace rg::gpu {
 namespace {
 
-// Sets a matrix's level, and returns the root of the factor that normalises it: the factor itself
+// Sets what a matrix owes, and returns the root of the factor that normalises it: the factor itself
 // may be beyond the range of a float. A matrix that is not finite gets NaN.
 template <class T>
-RG_DEVICE T normalize(Writing writing, const double* energies, float* level, Block block) {
-  if (!level) return 1;
+RG_DEVICE T normalize(Writing writing, const double* energies, float* owed, Block block) {
+  if (!owed) return 1;
   const double energy = total(energies, block.count);
   const double norm = sqrt(energy + energy * 0);
-  if (block.index == 0 && threadIdx.x == 0) {
-    *level = norm < writing.eps ? float(norm / writing.eps) : 1;
-  }
-  return norm == 0 ? 0 : T(sqrt(writing.gain / norm));
+  const double level = norm < writing.eps ? norm / writing.eps : 1;
+  const double stored = at_least(level, writing.floor);
+  if (block.index == 0 && threadIdx.x == 0) *owed = float(level / stored);
+  return norm == 0 ? 0 : T(sqrt(writing.gain * stored / norm));
 }
 
 // The logical rows of M.
@@ -25,7 +25,7 @@ template <class T>
 struct Rows {
   Settings settings;
 
-  static RG_INLINE Lines lines(const Work& work) { return {work, !work.matrix.transposed}; }
+  static RG_INLINE LineValues lines(const Work& work) { return {work, !work.matrix.transposed}; }
   RG_DEVICE auto reader(const Work& work) const {
     return [momentum = Momentum<T>(work, settings)](Span span) {
       return momentum.advance(span, false);
@@ -38,19 +38,19 @@ struct Equilibrate {
   static int blocks(const Work&) { return 1; }
 
   RG_DEVICE void operator()(const Work& work, Block) const {
-    const Lines rows = Rows<float>::lines(work);
+    const LineValues rows = Rows<float>::lines(work);
     const double target = sqrt(total(rows.values, rows.count) / double(rows.count));
     for (int64_t row = threadIdx.x; row < rows.count; row += kThreads) {
-      rows.values[row] = target / at_least(sqrt(rows.values[row]), 1e-6);
+      rows.values[row] = target * inverse_norm(rows.values[row]);
     }
   }
 };
 
 // before(M), for any stage but EF21.
 template <class T>
-RG_DEVICE Quad<T> before(Stage stage, const Work& work, Span span, Quad<T> quad) {
-  if (stage == Stage::kNeurons) return Rows<T>::lines(work).scale(span, quad);
-  return stage == Stage::kSign ? signs_of(quad) : quad;
+RG_DEVICE Octet<T> before(Stage stage, const Work& work, Span span, Octet<T> octet) {
+  if (stage == Stage::kNeurons) return Rows<T>::lines(work).scale(span, octet);
+  return stage == Stage::kSign ? signs_of(octet) : octet;
 }
 
 // Posts the sum of |M - E| for EF21, and else the sum of squares of before(M).
@@ -63,11 +63,11 @@ struct Measure : Sweep {
     const Stage stage = settings.method.before;
     double sum = 0;
     sweep(work.shape(), block, [&](Span span) {
-      const Quad<T> quad = momentum.advance(span, false);
+      const Octet<T> octet = momentum.advance(span, false);
       if (stage == Stage::kEf21) {
-        sum += sum_of_magnitudes(quad - load<T>(work.view(work.matrix.estimator), span));
+        sum += sum_of_magnitudes(octet - load<T>(work.view(work.matrix.estimator), span));
       } else {
-        sum += sum_of_squares(before(stage, work, span, quad));
+        sum += sum_of_squares(before(stage, work, span, octet));
       }
     });
     post(work.first_sums(), block, sum);
@@ -82,10 +82,11 @@ struct Advance : Sweep {
 
   RG_DEVICE void operator()(const Work& work, Block block) const {
     const Momentum<T> momentum(work, settings);
-    const T root = normalize<T>(writing, work.first_sums(), work.level, block);
+    const T root = normalize<T>(writing, work.first_sums(), work.owed, block);
     sweep(work.shape(), block, [&](Span span) {
-      const Quad<T> quad = before(settings.method.before, work, span, momentum.advance(span, true));
-      store(work.direction(), span, quad * root * root);
+      const Octet<T> octet =
+          before(settings.method.before, work, span, momentum.advance(span, true));
+      store(work.direction(), span, octet * root * root);
     });
   }
 };
@@ -100,7 +101,7 @@ struct AdvanceEstimator : Sweep {
     const T mean_error = T(total(work.first_sums(), block.count) / work.shape().size());
     double sum = 0;
     sweep(work.shape(), block, [&](Span span) {
-      const Quad<T> target = momentum.advance(span, true);
+      const Octet<T> target = momentum.advance(span, true);
       sum += sum_of_squares(estimate(work.view(work.matrix.estimator), span, target, mean_error));
     });
     post(work.second_sums(), block, sum);
@@ -121,7 +122,7 @@ struct Write : Sweep {
   Writing writing;
 
   RG_DEVICE void operator()(const Transfer& transfer, Block block) const {
-    const T root = normalize<T>(writing, transfer.scratch, transfer.level, block);
+    const T root = normalize<T>(writing, transfer.scratch, transfer.owed, block);
     sweep(transfer.shape(), block, [&](Span span) {
       store(transfer.target, span, load<T>(transfer.source, span) * root * root);
     });
@@ -139,7 +140,7 @@ void prepare(const Queue& queue, Matrices matrices, Iterates directions, const S
       launch(queue, works, LineEnergies<Rows<T>>{{settings}});
       launch(queue, works, Equilibrate{});
     }
-    if (stage == Stage::kEf21 || works[0].level) {
+    if (stage == Stage::kEf21 || works[0].owed) {
       launch(queue, works, Measure<T>{{}, settings});
     }
     if (stage != Stage::kEf21) return launch(queue, works, Advance<T>{{}, settings, writing});
@@ -148,7 +149,7 @@ void prepare(const Queue& queue, Matrices matrices, Iterates directions, const S
     std::vector<Transfer> transfers;
     for (const Work& work : works) {
       transfers.push_back(
-          {work.view(work.matrix.estimator), work.direction(), work.level, work.second_sums()});
+          {work.view(work.matrix.estimator), work.direction(), work.owed, work.second_sums()});
     }
     launch(queue, transfers, Write<T>{{}, writing});
   });
@@ -157,7 +158,7 @@ void prepare(const Queue& queue, Matrices matrices, Iterates directions, const S
 void narrow(const Queue& queue, Views sources, Iterates targets, Writing writing) {
   std::vector<Transfer> transfers;
   for (size_t i = 0; i < sources.size(); ++i) {
-    transfers.push_back({sources[i], targets[i].matrix, targets[i].level, nullptr});
+    transfers.push_back({sources[i], targets[i].matrix, targets[i].owed, nullptr});
   }
   give_scratch(queue, transfers, Sweep::blocks<Transfer>);
   launch(queue, transfers, SumSquares{});

@@ -47,21 +47,19 @@ template <class Values>
 RG_DEVICE void pack(uint8_t* bytes, int64_t size, uint32_t key, Block block, const Values& values) {
   for (int64_t byte = block.index * kThreads + threadIdx.x; 8 * byte < size;
        byte += block.count * kThreads) {
+    const Span span = span_at(0, 8 * byte, size);
+    const auto octet = values(span);
     uint32_t bits = 0;
-    for (int first = 0; first < 8 && 8 * byte + first < size; first += kQuad) {
-      const Span span = span_at(0, 8 * byte + first, size);
-      const auto quad = values(span);
-      RG_EACH_LANE(i) {
-        const bool coin = random_bits(key, uint32_t(span.col) + i) >> 31;
-        if (i < span.count && (quad[i] == 0 ? coin : quad[i] > 0)) bits |= 1u << (first + i);
-      }
+    RG_EACH_LANE(i) {
+      const bool coin = random_bits(key, uint32_t(span.col) + i) >> 31;
+      if (i < span.count && (octet[i] == 0 ? coin : octet[i] > 0)) bits |= 1u << i;
     }
     bytes[byte] = uint8_t(bits);
   }
 }
 
 RG_DEVICE bool is_plus(const uint8_t* bytes, Span span, int lane) {
-  return bytes[span.col / 8] >> (span.col % 8 + lane) & 1;
+  return bytes[span.col / 8] >> lane & 1;
 }
 
 // Writes the signs, and posts the sum of magnitudes.
@@ -71,9 +69,9 @@ struct Pack : Sweep {
     const Signs& signs = packet.signs;
     double sum = 0;
     pack(signs.bits, signs.size, signs.key, block, [&](Span span) {
-      const Quad<T> quad = load<T>(signs.values, span.col, span.count);
-      sum += sum_of_magnitudes(quad);
-      return quad;
+      const Octet<T> octet = load<T>(signs.values, span.col, span.count);
+      sum += sum_of_magnitudes(octet);
+      return octet;
     });
     post(packet.scratch, block, sum);
   }
@@ -95,9 +93,9 @@ struct Unpack : Sweep {
     const Signs& signs = packet.signs;
     const T plus = *static_cast<const T*>(signs.scale);
     sweep(packet.shape(), block, [&](Span span) {
-      Quad<T> quad;
-      RG_EACH_LANE(i) quad[i] = is_plus(signs.bits, span, i) ? plus : -plus;
-      store(signs.values, span.col, quad, span.count);
+      Octet<T> octet;
+      RG_EACH_LANE(i) octet[i] = is_plus(signs.bits, span, i) ? plus : -plus;
+      store(signs.values, span.col, octet, span.count);
     });
   }
 };
@@ -111,8 +109,8 @@ struct Poll {
 
 // The sum over the voters of weight(voter) times their signs.
 template <class T, class Weight>
-RG_DEVICE Quad<T> weighted_signs(const Tally& tally, Span span, const Weight& weight) {
-  Quad<T> sums{};
+RG_DEVICE Octet<T> weighted_signs(const Tally& tally, Span span, const Weight& weight) {
+  Octet<T> sums{};
   for (int64_t voter = 0; voter < tally.voters; ++voter) {
     const uint8_t* ballot = tally.ballots + voter * tally.stride;
     const T each = weight(voter);
@@ -137,10 +135,10 @@ struct AddMean : Sweep {
     const auto weight = [&](int64_t voter) { return tally.mean_weight<T>(voter); };
     sweep(poll.shape(), block, [&](Span span) {
       T* target = static_cast<T*>(tally.result) + span.col;
-      const Quad<T> mean = weighted_signs<T>(tally, span, weight);
-      Quad<T> quad = load(target, span.count);
-      RG_EACH_LANE(i) quad[i] += mean[i];
-      store(target, quad, span.count);
+      const Octet<T> mean = weighted_signs<T>(tally, span, weight);
+      Octet<T> octet = load(target, span.count);
+      RG_EACH_LANE(i) octet[i] += mean[i];
+      store(target, octet, span.count);
     });
   }
 };

@@ -25,9 +25,9 @@ struct Reduce : Sweep {
     const trace_log::Layer& layer = projection.layer;
     Sums<double> sums{};
     sweep(projection.shape(), block, [&](Span span) {
-      const Quad<T> normal = load<T>(layer.normal, span.col, span.count);
-      const Quad<T> before = load<T>(layer.before, span.col, span.count);
-      const Quad<T> step = load<T>(layer.param, span.col, span.count) - before;
+      const Octet<T> normal = load<T>(layer.normal, span.col, span.count);
+      const Octet<T> before = load<T>(layer.before, span.col, span.count);
+      const Octet<T> step = load<T>(layer.param, span.col, span.count) - before;
       RG_EACH_LANE(i) sums.add(normal[i], before[i], step[i]);
     });
     post(projection.parts(0), block, sums.drift);
@@ -59,10 +59,10 @@ struct Correct : Sweep {
     const T factor = T(layer.record->factor);
     if (factor == 0) return;
     sweep(projection.shape(), block, [&](Span span) {
-      const Quad<T> normal = load<T>(layer.normal, span.col, span.count);
-      Quad<T> quad = load<T>(layer.param, span.col, span.count);
-      RG_EACH_LANE(i) quad[i] = trace_log::corrected(quad[i], normal[i], factor);
-      store_parameter(layer.param, span.col, quad, span.count, layer.key, 0);
+      const Octet<T> normal = load<T>(layer.normal, span.col, span.count);
+      Octet<T> octet = load<T>(layer.param, span.col, span.count);
+      RG_EACH_LANE(i) octet[i] = trace_log::corrected(octet[i], normal[i], factor);
+      store_parameter(layer.param, span.col, octet, span.count, layer.key, 0);
     });
   }
 };

@@ -1,5 +1,6 @@
 import pytest
 
+from rgkernels.core.overrides import overriding
 from tests.conftest import _forced
 from tests.cuda.emulation import emulated_backend
 
@@ -18,3 +19,16 @@ def gpu(request):
         yield request.getfixturevalue("emulated")
     else:
         yield from _forced("cuda")
+
+
+@pytest.fixture(params=["triton", "float16"])
+def engine(request):
+    """Runs the test on each engine of the float16 workspace."""
+    with overriding(engine=request.param):
+        yield request.param
+
+
+@pytest.fixture
+def triton_only():
+    with overriding(engine="triton"):
+        yield

@@ -19,6 +19,7 @@ import torch
 
 import rgkernels
 from rgkernels.backends.cuda import guard, runtime
+from rgkernels.core import overrides
 from rgkernels.ops import dispatch
 
 ROOT = Path(__file__).parents[2]
@@ -106,6 +107,7 @@ def emulated_gpu():
         patch.setattr(runtime, "extension", host_module)
         patch.setattr(runtime, "unsupported", lambda device: None)
         patch.setattr(runtime, "capability", lambda device: (9, 0))
+        patch.setattr(overrides, "architecture", lambda device: "sm_90")
         patch.setattr(runtime, "current", lambda device: nullcontext())
         patch.setattr(runtime, "stream", lambda device: STREAM)
         patch.setattr(runtime, "is_capturing", lambda device: False)

@@ -8,18 +8,21 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from rgkernels.backends.cuda import runtime, unguarded
-from rgkernels.backends.cuda.tiles import TILINGS, WHOLE_TILES
+from rgkernels.backends.cuda import runtime
+from rgkernels.backends.cuda.engine_rule import Policy
+from rgkernels.backends.cuda.families import WHOLE_TILES, family_of, padded
+from rgkernels.backends.cuda.iterate import iterate
 from rgkernels.core.iteration import make_iteration
+from rgkernels.core.tables import TILES, Choice, shipped_tables
 
 triton = pytest.importorskip("triton")
 pytestmark = pytest.mark.slow
 
 # The most that one block can have, from the CUDA programming guide.
 SHARED_KB = {80: 163, 86: 99, 90: 227, 100: 227, 120: 99}
-# Whole, then wide, tall and square in each tile.
-SHAPES = [(side, side) for side in WHOLE_TILES]
-SHAPES += [(64, 192), (192, 64), (192, 192), (640, 768), (768, 640), (640, 640)]
+# Whole; then in each tile wide and tall, with a Gram product in one piece and in several.
+CASES = [((side, side), None) for side in WHOLE_TILES]
+CASES += [(s, tile) for tile in TILES for m in (256, 4096) for s in ((128, m), (m, 128))]
 
 
 def cuobjdump(*arguments):
@@ -44,7 +47,7 @@ def compile_polar(monkeypatch):
 
     run = triton.JITFunction.run
 
-    def compile_for(gpu, shapes, coefficients=(3.4445, -4.775, 2.0315), steps=5):
+    def compile_for(gpu, cases, coefficients=(3.4445, -4.775, 2.0315), steps=5):
         compiled = {}
 
         def only_compile(kernel, *args, grid, warmup, **kwargs):
@@ -58,35 +61,39 @@ def compile_polar(monkeypatch):
         )
         monkeypatch.setattr(triton.runtime.jit, "driver", SimpleNamespace(active=driver))
         monkeypatch.setattr(triton.JITFunction, "run", only_compile)
-        monkeypatch.setattr(runtime, "capability", lambda device: divmod(gpu, 10))
         monkeypatch.setattr(runtime, "current", lambda device: nullcontext())
-        monkeypatch.setattr(runtime, "extension", lambda: "absent")
-        stacks = [torch.ones(shape).view(-1, *shape[-2:]) for shape in shapes]
-        unguarded.polar(stacks, stacks, make_iteration(coefficients, steps, 1e-7, "auto"))
+        iteration = make_iteration(coefficients, steps, 1e-7, "auto")
+        policy = Policy(iteration, shipped_tables()[f"sm_{gpu // 10}0"])
+        for (*batch, rows, cols), tile in cases:
+            choice = Choice("triton", tile)
+            x = torch.ones(batch[0] if batch else 1, *padded((rows, cols), choice)).half()
+            family = family_of((rows, cols), choice, iteration)
+            iterate(family, [x], [x.clone()], [torch.ones(len(x))], policy)
         return compiled
 
     return compile_for
 
 
 def test_every_supported_architecture_is_compiled():
-    assert {gpu // 10 for gpu in SHARED_KB} == set(TILINGS)
+    assert {f"sm_{gpu // 10}0" for gpu in SHARED_KB} == set(shipped_tables())
 
 
 @pytest.mark.parametrize("gpu", SHARED_KB)
 def test_triton_kernels_fit_and_use_the_tensor_cores(gpu, compile_polar, tmp_path):
-    binaries = compile_polar(gpu, SHAPES).values()
-    assert len(binaries) == len(WHOLE_TILES) + 5 * len(TILINGS[gpu // 10])
+    binaries = compile_polar(gpu, CASES).values()
+    assert len(binaries) == len(WHOLE_TILES) + 10 * len(TILES)
     for binary in binaries:
         (tmp_path / "kernel.cubin").write_bytes(binary.asm["cubin"])
         ((_, used),) = resources(tmp_path / "kernel.cubin")
         assert used["STACK"] == used["LOCAL"] == 0, binary.name
         assert binary.metadata.shared <= SHARED_KB[gpu] * 1024, binary.name
-        assert "mma" in binary.asm["ptx"], binary.name
-        if binary.name != "all_steps":
+        assert ("mma" in binary.asm["ptx"]) == (binary.name != "store_gram"), binary.name
+        if binary.name not in ("all_steps", "store_gram"):
             assert "cp.async" in binary.asm["ptx"], f"{binary.name} is not pipelined"
 
 
 def test_a_new_shape_batch_or_schedule_compiles_nothing(compile_polar):
-    shapes = [(1, 1), (17, 33), (16, 100, 3), (3, 1, 200), (333, 130), (2, 520, 1000), (900, 513)]
-    known = compile_polar(90, SHAPES)
-    assert compile_polar(90, shapes, "polar_express", 6).keys() <= known.keys()
+    cases = [((1, 1), None), ((17, 33), None), ((16, 100, 3), None), ((3, 1, 200), 64)]
+    cases += [((333, 130), 64), ((2, 520, 1000), 128), ((900, 513), 128), ((5, 9, 7000), 64)]
+    known = compile_polar(90, CASES)
+    assert compile_polar(90, cases, "polar_express", 6).keys() <= known.keys()

@@ -32,12 +32,12 @@ def assert_same_slots(slots, others):
 @pytest.mark.parametrize("name", METHODS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_alignment_changes_no_bit_and_nothing_outside_is_written(gpu, name, dtype):
-    shapes = [(8, 12), (5, 7), (1, 1), (3, 2)]
+    shapes = [(8, 16), (5, 7), (1, 1), (3, 2)]
     aligned = [copy_slot(make_slot(shape, METHODS[name], dtype), gpu) for shape in shapes]
     shifted, fences = [replace(slot) for slot in aligned], []
     for number, slot in enumerate(shifted):
         for offset, (field, tensor) in enumerate(tensors_of(slot).items(), number):
-            view, around = fenced(tensor, offset % 4, gpu)
+            view, around = fenced(tensor, offset % 8, gpu)
             setattr(slot, field, view)
             fences += around
     for slots in (aligned, shifted):
@@ -50,8 +50,8 @@ def test_alignment_changes_no_bit_and_nothing_outside_is_written(gpu, name, dtyp
 @pytest.mark.parametrize("name", ["EF21MuonSign", "EF21SignMuon", "NorMuon"])
 @pytest.mark.parametrize("stage", ["prepare", "apply"])
 def test_every_edge_of_a_warp_block_and_band_matches_float64(gpu, name, stage):
-    # A block takes 4096 entries, 1024 at a time; a band is 32 columns; rows go 8 or 32 at a time.
-    shapes = [(1, size) for size in (1023, 1024, 1025, 4095, 4097)]
+    # A block takes 4096 entries, 2048 at a time; a band is 32 columns; rows go 8 or 64 at a time.
+    shapes = [(1, size) for size in (2047, 2048, 2049, 4095, 4097)]
     shapes += [(1025, 1), (257, 3), (33, 127), (31, 129), (9, 1028), (65, 64), (64, 65)]
     slots = [make_slot(shape, METHODS[name], transposed=shape[0] % 3 == 0) for shape in shapes]
     assert_stage_matches_float64(stage, slots, make_settings(METHODS[name]), gpu)
@@ -95,7 +95,7 @@ def test_signs_of_any_length_and_alignment_pack_and_unpack(gpu, dtype):
         with rgkernels.use_backend("torch"):
             expected = rgkernels.pack_signs(x, seed=3)
             unpacked = rgkernels.unpack_signs(expected, scaled=True).to(dtype)
-        source, around_source = fenced(x, offset % 4, gpu)
+        source, around_source = fenced(x, offset % 8, gpu)
         bits, around_bits = fenced(~expected.bits, offset % 8, gpu)
         scale = torch.empty_like(expected.scale, device=gpu)
         cuda.pack_signs([source], [bits], [scale], [stream_key(3, 0, 0)])
@@ -132,12 +132,12 @@ def test_a_bounded_workspace_changes_no_bit(gpu, name, monkeypatch):
         allocate(self, plan, *rest)
 
     monkeypatch.setattr(workspace.Workspace, "__init__", spy)
-    monkeypatch.setattr(staged, "DEVICE_BUCKET", 7 * 32 * 32)
+    monkeypatch.setattr(staged, "DEVICE_BUCKET", 7 * 64 * 64)
     cuda.step(cut, make_settings(method))
-    assert sizes == [7 * 32 * 32, 6 * 32 * 32, 2 * 32 * 32, 128 * 128]  # the last goes alone
+    assert sizes == [7 * 32 * 32, 6 * 32 * 32, 2 * 32 * 32 + 128 * 128]
     assert_same_slots(cut, whole)
 
 
 def test_a_workspace_for_other_matrices_is_refused(emulated):
     with runtime.queue(emulated) as queue, pytest.raises(ValueError, match="other matrices"):
-        queue.narrow([torch.ones(1, 2, 2)], (0, 0, b"", 1.0, 0.0))
+        queue.narrow([torch.ones(1, 2, 2)], (0, 0, b"", 1.0, 0.0, 1.0))

@@ -49,8 +49,10 @@ class Graph(TorchDispatchMode):
         if op._schema.is_mutable:
             self.launches.append(lambda: op(*args, **kwargs or {}))
             return args[0] if op._schema.returns else None
-        self.memory.append(op(*args, **kwargs or {}))
-        return self.memory[-1]
+        self.memory.append(result := op(*args, **kwargs or {}))
+        if not op.is_view and "empty" not in op.__name__:
+            self.launches.append(lambda: result.copy_(op(*args, **kwargs or {})))
+        return result
 
     @contextmanager
     def capture(self):
@@ -72,7 +74,7 @@ class Graph(TorchDispatchMode):
 
 
 @methods
-def test_a_replayed_step_follows_the_learning_rate_and_draws_new_bits(gpu, name):
+def test_a_replayed_step_follows_the_learning_rate_and_draws_new_bits(gpu, engine, name):
     eager, captured = Run(name, gpu), Run(name, gpu)
     graph = captured.capture()
     for lr in (3e-3, 1e-2):
@@ -82,20 +84,20 @@ def test_a_replayed_step_follows_the_learning_rate_and_draws_new_bits(gpu, name)
     assert_same_slots(captured.slots, eager.slots)
 
 
-def test_launches_grow_with_shapes_and_not_with_parameters(emulated):
+def test_launches_grow_with_shapes_and_not_with_parameters(emulated, triton_only):
     def count(copies):
         run = Run("Muon", emulated, [(9, 20), (20, 9), (9, 130), (130, 9)] * copies)
         graph, before = run.capture(), host_variable("launches")
         graph.replay()
         return host_variable("launches") - before, len(graph.launches)
 
-    # Two calls, prepare and apply, make three launches. With them go the step counts, the padding,
-    # the whole tiles, 14 symmetric products, and 4 more for each oblong shape.
-    assert count(1) == count(2) == (3, 2 + 3 + 14 + 2 * 4)
+    # Two calls, prepare and apply, make three launches. With them go 2 for the counts, the padding,
+    # the whole tiles, 12 symmetric products, and 4 more for each oblong shape.
+    assert count(1) == count(2) == (3, 2 + 4 + 12 + 2 * 4)
 
 
 @methods
-def test_a_step_reads_nothing_back_and_takes_the_current_stream(emulated, name):
+def test_a_step_reads_nothing_back_and_takes_the_current_stream(emulated, engine, name):
     ops = Run(name, emulated, [(9, 20)]).capture().torch_ops
     assert not [op for op in ops if op.startswith(("_local_scalar", "item", "equal", "nonzero"))]
     assert host_variable("last_stream") == STREAM

@@ -1,14 +1,17 @@
-"""Every Triton kernel, in each of its forms, under the accuracy contract."""
+"""Every Triton kernel, and the library engine between our stages, under the accuracy contract."""
+
+from dataclasses import replace
 
 import pytest
 import torch
 
 import rgkernels
-from rgkernels.backends import fallback
+from rgkernels.backends import cuda, fallback
 from rgkernels.backends.cuda import runtime
-from rgkernels.backends.cuda.schedule import fits_float16, runs
-from rgkernels.backends.cuda.tiles import LONGEST_SIDE, form_of, padded
+from rgkernels.backends.cuda.families import gram_pieces
 from rgkernels.core.iteration import DEFAULT_COEFFICIENTS, make_iteration
+from rgkernels.core.overrides import overriding
+from rgkernels.core.tables import Choice, shipped_tables
 from tests.accuracy import (
     assert_bounded,
     assert_contract,
@@ -20,6 +23,7 @@ from tests.accuracy import (
 )
 from tests.ops.test_polar import polar_on, schedules
 
+pytestmark = pytest.mark.usefixtures("engine")
 # Each whole tile; then wide, tall and square in one family, and in families of 2 and 3 tiles.
 SHAPES = [(1, 1), (31, 17), (33, 64), (127, 65), (3, 130), (200, 61), (70, 190), (130, 129)]
 
@@ -32,7 +36,7 @@ def assert_contracts(device, matrices, schedule=DEFAULT_COEFFICIENTS, **options)
 @schedules
 def test_a_mixed_batch_is_the_iteration_in_float64_and_the_fallbacks(gpu, schedule):
     matrices = [torch.randn(shape) for shape in [*SHAPES, (3, 130), (31, 17)]]
-    with rgkernels.use_backend("torch"):
+    with overriding(backend="torch", engine=None):
         references = rgkernels.polar(matrices, schedule, precision="float32")
     results = polar_on(gpu, matrices, schedule)
     for result, reference, matrix in zip(results, references, matrices, strict=True):
@@ -59,7 +63,21 @@ def test_contract_holds_where_many_singular_values_are_large(gpu, schedule):
 @schedules
 def test_contract_holds_in_the_large_tiles(gpu, schedule):
     real = real_gradients()[2].repeat(1, 4) * torch.rand(520, 768)
-    assert_contracts(gpu, [real, torch.randn(700, 513)], schedule)
+    matrices = [real, torch.randn(700, 513)]
+    shapes = {tuple(sorted(matrix.shape)): Choice("triton", 128) for matrix in matrices}
+    with overriding(table=replace(shipped_tables()["sm_90"], device=gpu.type, shapes=shapes)):
+        assert_contracts(gpu, matrices, schedule)
+
+
+@pytest.mark.parametrize("shape", [(9, 2200), (2200, 70)], ids=str)
+def test_contract_holds_where_the_gram_product_is_summed_in_pieces(gpu, engine, shape):
+    assert gram_pieces((128, 2240)) == (3, 1024)
+    matrix = torch.randn(shape) * torch.linspace(0, 1, shape[1])
+    (ran,) = cuda.engines(
+        [matrix[None].to(gpu)], make_iteration(DEFAULT_COEFFICIENTS, 5, 0, "auto")
+    )
+    assert ran.name == engine
+    assert_contracts(gpu, [matrix])
 
 
 @pytest.mark.slow
@@ -103,16 +121,15 @@ def test_a_result_does_not_depend_on_its_batch(gpu):
         assert torch.equal(result, polar_on(gpu, [matrix])[0])
 
 
-def test_both_built_in_schedules_restart_after_two_steps():
-    for schedule, lengths in ((DEFAULT_COEFFICIENTS, [2, 3]), ("polar_express", [2, 2, 1])):
-        iteration = make_iteration(schedule, 5, 1e-7, "auto")
-        assert [len(run) for run in runs(iteration, square=False)] == lengths
-        assert fits_float16(make_iteration(schedule, 100, 1e-7, "auto"))
+def test_a_long_schedule_pays_what_a_tiny_matrix_owes(gpu):
+    matrices = [torch.randn(9, cols) * scale for cols in (20, 130) for scale in (1e-13, 1e-16)]
+    for result, matrix in zip(polar_on(gpu, matrices, ns_steps=11), matrices, strict=True):
+        assert relative_error(result, plain_iteration(matrix, steps=11)) < 0.02
 
 
 @pytest.mark.parametrize(
     ("shape", "schedule"),
-    [((4, 9), (300.0, 0, 0)), ((4, 9), (0.01, 0, 0)), ((1, LONGEST_SIDE), DEFAULT_COEFFICIENTS)],
+    [((4, 9), (300.0, 0, 0)), ((4, 9), (0.01, 0, 0))],
 )
 def test_what_the_workspace_cannot_hold_is_left_to_torch(gpu, monkeypatch, shape, schedule):
     monkeypatch.setattr(runtime, "triton_kernels", None)
@@ -120,10 +137,3 @@ def test_what_the_workspace_cannot_hold_is_left_to_torch(gpu, monkeypatch, shape
     result = rgkernels.polar(y, schedule, ns_steps=2)
     fallback.polar([y], [y], make_iteration(schedule, 2, 1e-7, "auto"))
     assert torch.equal(result, y)
-
-
-def test_padding_keeps_a_matrix_in_its_form():
-    sides = [1, 32, 33, 64, 65, 128, 129, 192, 511, 512, 513, 640, 641]
-    for shape in ((rows, cols) for rows in sides for cols in sides):
-        assert form_of(*padded(*shape)) == form_of(*shape)
-        assert padded(*padded(*shape)) == padded(*shape)

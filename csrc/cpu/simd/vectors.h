@@ -1,6 +1,7 @@
 // The few vector words that let one kernel source serve every instruction set.
 #pragma once
 
+#include <cmath>
 #include <cstring>
 #include <type_traits>
 #include <utility>
@@ -100,6 +101,16 @@ RG_INLINE V larger(V x, V y) {
 }
 
 RG_INLINE Floats absolute(Floats x) { return Floats(Words(x) & 0x7fffffffu); }
+
+RG_INLINE Floats square_root(Floats x) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_sqrt_ps(0xffff, x);
+#elif defined(__AVX2__)
+  return _mm256_sqrt_ps(x);
+#else
+  return Floats{std::sqrt(x[0]), std::sqrt(x[1]), std::sqrt(x[2]), std::sqrt(x[3])};
+#endif
+}
 
 // max(peak, |x|), for peak >= 0.
 RG_INLINE Floats larger_magnitude(Floats peak, Floats x) {

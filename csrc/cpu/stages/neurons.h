@@ -1,8 +1,7 @@
 // NorMuon's stages, which scale a matrix line by line. A line is a stored row or a stored column.
 #pragma once
 
-#include <cmath>
-
+#include "common/neurons.h"
 #include "cpu/simd/sweep.h"
 
 namespace rg::RG_ISA {
@@ -57,9 +56,7 @@ double equilibrate(Team& team, View<T> x, bool transposed) {
   const double target =
       std::sqrt(std::accumulate(energies.begin(), energies.end(), 0.0) / energies.size());
   std::vector<T> inverses(energies.size());
-  for (size_t i = 0; i < energies.size(); ++i) {
-    inverses[i] = T(1 / std::max(std::sqrt(energies[i]), 1e-6));
-  }
+  for (size_t i = 0; i < energies.size(); ++i) inverses[i] = T(inverse_norm(energies[i]));
   const LineFactors<T> lines{inverses.data(), !transposed};
   return sweep<T>(team, x.rows, x.cols,
                   [=](int64_t row, int64_t col, int count, Wide<T>& sum) RG_LAMBDA {
@@ -69,29 +66,19 @@ double equilibrate(Team& team, View<T> x, bool transposed) {
                   });
 }
 
-// Neurons lie along the longer side of the logical matrix: its rows, if it is square.
-inline bool neurons_are_rows(const Matrix& matrix) {
-  return matrix.transposed ? matrix.rows > matrix.cols : matrix.rows >= matrix.cols;
-}
-
 // Advances the second moments. Returns each neuron's factor from O to D.
 template <class T>
 std::vector<T> neuron_factors(Team& team, View<T> x, const Matrix& matrix,
                               const Settings& settings) {
   const std::vector<double> energies = line_energies(team, x, neurons_are_rows(matrix));
-  const double width = double(std::min(x.rows, x.cols));
-  const double norm = std::sqrt(std::accumulate(energies.begin(), energies.end(), 0.0));
-  const double gain = settings.renormalize ? std::sqrt(width) / std::max(norm, 1e-6) : 1;
+  const NeuronRule rule(matrix, settings, std::accumulate(energies.begin(), energies.end(), 0.0));
   T* moments = static_cast<T*>(matrix.second_moment.data);
   std::vector<T> factors(energies.size());
-  double scaled_energy = 0;
+  double scaled = 0;
   for (size_t i = 0; i < factors.size(); ++i) {
-    const double energy = gain * gain * energies[i];
-    moments[i] = T(settings.beta2 * moments[i] + (1 - settings.beta2) / width * energy);
-    factors[i] = 1 / std::sqrt(std::max(moments[i], T(1e-10)));
-    scaled_energy += energy * factors[i] * factors[i];
+    factors[i] = rule.advance(moments[i], energies[i], scaled);
   }
-  const T restore = T(gain * gain * norm / std::max(std::sqrt(scaled_energy), 1e-10));
+  const T restore = T(rule.restore(scaled));
   for (T& factor : factors) factor *= restore;
   return factors;
 }

@@ -16,6 +16,7 @@ struct Entries {
   ParameterWriter weights;
   MomentumRule<T> momentum_rule;
   UpdateRule<T> update_rule;
+  bool moves;
 
   Entries(const Matrix& matrix, const Settings& settings)
       : stride(matrix.stride),
@@ -27,7 +28,8 @@ struct Entries {
                 matrix.step ? stream_key(settings.seed, matrix.index, *matrix.step) : 0,
                 matrix.position},
         momentum_rule(settings),
-        update_rule(settings, settings.lr, matrix.scale) {}
+        update_rule(settings, settings.moves ? settings.lr : 1, matrix.scale),
+        moves(settings.moves) {}
 
   RG_INLINE V weight(int64_t at, int count) const {
     prefetch_ahead(weights.param, at);
@@ -36,8 +38,10 @@ struct Entries {
 
   // Advances the momentum and returns M.
   RG_INLINE V advance(int64_t at, int count) const {
-    prefetch_ahead(grad, at), prefetch_ahead(momentum, at);
+    prefetch_ahead(grad, at);
     V gradient = load<T>(grad, at, count);
+    if (!momentum.data) return gradient;
+    prefetch_ahead(momentum, at);
     if (momentum_rule.coupled_decay != 0) {
       const V exact = weight(at, count) + (residual ? load(residual + at, count) : V{});
       gradient += momentum_rule.coupled_decay * exact;
@@ -56,6 +60,7 @@ struct Entries {
   }
 
   RG_INLINE void move(int64_t at, int count, V direction) const {
+    if (!moves) return store<T>(weights.param, at, update_rule.rate * direction, count);
     const V before = weight(at, count);
     weights.write<T>(at, before + update_rule.displacement(before, direction), count);
   }

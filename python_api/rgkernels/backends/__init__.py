@@ -5,19 +5,38 @@ A *stack* is a (batch, rows, cols) view whose last stride is 1.
 """
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from rgkernels.core.adamw import AdamWSettings, AdamWSlot
 from rgkernels.core.correction import Correction, Layer
 from rgkernels.core.iteration import Iteration
 from rgkernels.core.operands import Settings, Slot
+from rgkernels.core.plans import Plan, plan_text
+
+
+class Engine(NamedTuple):
+    """What takes a matrix's polar step, and how."""
+
+    name: str
+    plan: Plan
+    tile: int | None = None
+
+    def __str__(self) -> str:
+        tiles = f" in tiles of {self.tile}" if self.tile else ""
+        return f"{self.name}{tiles} ({plan_text(self.plan)})" if self.plan else self.name
 
 
 class Backend(Protocol):
+    ENGINES: tuple[str, ...]  # those that can be asked for
+
     def unavailable(self, device: torch.device) -> str | None:
         """Why this back end cannot run on `device`, or None if it can."""
+
+    def engines(self, stacks: Sequence[Tensor], iteration: Iteration) -> list[Engine]:
+        """The engine of each stack, if they were one call's. It reads none of their entries."""
 
     def prepare(self, slots: Sequence[Slot], settings: Settings) -> None:
         """Advance the momentum, and write before(M) to each slot's `direction`."""
@@ -32,6 +51,9 @@ class Backend(Protocol):
 
     def step(self, slots: Sequence[Slot], settings: Settings) -> None:
         """Prepare, polar and apply, in a bounded workspace. The slots have no `direction`."""
+
+    def adamw_step(self, slots: Sequence[AdamWSlot], settings: AdamWSettings) -> None:
+        """AdamW on dense 16-bit parameters, rounded stochastically. The step is counted already."""
 
     def ef21_update(self, estimators: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
         """E <- E + mean|Y - E| sign(Y - E) for each matrix of each stack. E is 32 or 64 bits."""

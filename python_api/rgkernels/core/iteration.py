@@ -10,7 +10,8 @@ Triple = tuple[float, float, float]
 Coefficients = Sequence[float] | Sequence[Sequence[float]] | str
 
 DEFAULT_COEFFICIENTS: Triple = (3.4445, -4.775, 2.0315)
-PRECISIONS = ("auto", "float32", "exact")
+PRECISIONS = ("auto", "float16", "float32", "exact")
+MAX_STEPS = 1000
 
 # Polar Express (Amsel, Persson, Musco and Gower, 2025), for five steps.
 POLAR_EXPRESS: tuple[Triple, ...] = (
@@ -31,29 +32,11 @@ class Iteration(NamedTuple):
     eps: float
     precision: str
 
-    def segments(
-        self, max_gain: float, later_gain: float | None = None
-    ) -> list[tuple[Triple, ...]]:
-        """Cut the steps into runs that the Gram form can take without a restart.
-
-        Each step multiplies the rounding error in the Gram matrix by a^2, so a run ends before
-        that factor passes `max_gain`. Runs after the first may have a `later_gain` of their own.
-        """
-        runs: list[tuple[Triple, ...]] = []
-        gain = math.inf
-        for step in self.steps:
-            if gain > (later_gain if later_gain and len(runs) > 1 else max_gain):
-                runs.append(())
-                gain = 1.0
-            runs[-1] += (step,)
-            gain *= max(step[0] ** 2, 2.0)  # errors add up even where no step amplifies them
-        return runs
-
 
 def make_iteration(coefficients: Coefficients, steps: int, eps: float, precision: str) -> Iteration:
     """Check the user's options for `polar`."""
-    if not isinstance(steps, Integral) or steps < 0:
-        raise ValueError(f"ns_steps must be an integer >= 0, not {steps!r}")
+    if not isinstance(steps, Integral) or not 0 <= int(steps) <= MAX_STEPS:
+        raise ValueError(f"ns_steps must be an integer from 0 to {MAX_STEPS}, not {steps!r}")
     if not 0.0 <= eps < math.inf:
         raise ValueError(f"eps must be finite and >= 0, not {eps!r}")
     if precision not in PRECISIONS:

@@ -27,6 +27,10 @@ class Layout:
         return [(fan_out, fan_in) for fan_out in self.split]
 
     @cached_property
+    def largest_shape(self) -> tuple[int, int]:
+        return max(self.shapes)
+
+    @cached_property
     def neurons(self) -> list[int]:
         """How many second moments NorMuon keeps for each part: one along its longer side."""
         return [max(shape) for shape in self.shapes]

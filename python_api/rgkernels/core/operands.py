@@ -52,6 +52,7 @@ class Settings(NamedTuple):
     seed: int = 0
     beta2: float = 0.0
     renormalize: bool = False
+    moves: bool = True  # if not, the parameter is overwritten with lambda D
 
 
 @dataclass(slots=True)
@@ -62,7 +63,7 @@ class Slot:
     index: int  # the parameter's place in its optimizer, which keys its random bits
     param: Tensor
     grad: Tensor
-    momentum: Tensor
+    momentum: Tensor | None  # with none, the gradient is M
     estimator: Tensor | None = None  # EF21's E
     residual: Tensor | None = None  # the downlink's X - W
     second_moment: Tensor | None = None  # NorMuon's V, as (batch, sum(layout.neurons))

@@ -1,11 +1,8 @@
 """Which back end runs a tensor's work."""
 
 import importlib
-import os
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 from functools import cache
 from typing import cast
 
@@ -13,13 +10,13 @@ import torch
 from torch import Tensor
 
 from rgkernels.backends import Backend
+from rgkernels.core.overrides import overrides, overriding, warn_once
 
 _MODULES = {
     "torch": "rgkernels.backends.fallback",
     "cpu": "rgkernels.backends.cpu",
     "cuda": "rgkernels.backends.cuda",
 }
-_forced: ContextVar[str | None] = ContextVar("rgkernels_backend", default=None)
 
 
 @contextmanager
@@ -31,11 +28,8 @@ def use_backend(name: str) -> Iterator[None]:
     _check_name(name, "use_backend")
     if name != "torch":
         _require(name, torch.device(name))
-    token = _forced.set(name)
-    try:
+    with overriding(backend=name):
         yield
-    finally:
-        _forced.reset(token)
 
 
 def backend_for(tensor: Tensor) -> str:
@@ -69,17 +63,20 @@ def why_not(name: str, device: torch.device) -> str | None:
 
 
 def _choose(device: torch.device) -> str:
-    forced = _forced.get() or os.environ.get("RGKERNELS_BACKEND")
-    if forced:
-        _check_name(forced, "RGKERNELS_BACKEND")
-        _require(forced, device)
-        return forced
-    name = device_kind(device)
-    reason = why_not(name, device)
-    if reason is None:
-        return name
-    warn_once(f"rgkernels runs on its slower torch fallback, because {reason}.")
-    return "torch"
+    asked = overrides()
+    if name := asked.backend:
+        _check_name(name, "RGKERNELS_BACKEND")
+        _require(name, device)
+    elif reason := why_not(name := device_kind(device), device):
+        name = "torch"
+        warn_once(f"rgkernels runs on its torch fallback, because {reason}.")
+    if asked.engine and asked.engine not in load_backend(name).ENGINES:
+        raise RuntimeError(
+            f"The {asked.engine!r} engine was requested, but the {name!r} back end, which runs on "
+            f"{device}, has only {', '.join(load_backend(name).ENGINES)}."
+        )
+    asked.table_for(device)  # one that does not fit must raise before anything is written
+    return name
 
 
 def _check_name(name: str, source: str) -> None:
@@ -90,8 +87,3 @@ def _check_name(name: str, source: str) -> None:
 def _require(name: str, device: torch.device) -> None:
     if reason := why_not(name, device):
         raise RuntimeError(f"The {name!r} back end was requested but cannot run: {reason}.")
-
-
-@cache
-def warn_once(message: str) -> None:
-    warnings.warn(message, RuntimeWarning, stacklevel=2)

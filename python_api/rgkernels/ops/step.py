@@ -81,7 +81,7 @@ def _is_dense_but_for_moments(slot: Slot) -> bool:
     return (
         slot.param.is_contiguous()
         and slot.grad.is_contiguous()
-        and slot.momentum.is_contiguous()
+        and (slot.momentum is None or slot.momentum.is_contiguous())
         and (slot.estimator is None or slot.estimator.is_contiguous())
         and (slot.residual is None or slot.residual.is_contiguous())
     )

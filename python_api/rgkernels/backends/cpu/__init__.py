@@ -1,32 +1,37 @@
 """The compiled CPU kernels.
 
-Their polar step multiplies in int16. Where more is asked for (float64, or a `precision` other than
-"auto"), torch's own products do that stage, and the kernels do the rest.
+Their polar step multiplies in int16. Where another engine is to take that stage, torch's own
+products do, and the kernels do the rest.
 """
 
 import sys
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from rgkernels.backends import fallback
+from rgkernels.backends import Engine, fallback
+from rgkernels.backends.cpu.engine_rule import int16_rule
 from rgkernels.backends.cpu.extension import kernels, unavailable
 from rgkernels.backends.cpu.gram_normals import (
     trace_log_correct,
     trace_log_normals,
     trace_log_project,
 )
-from rgkernels.backends.cpu.plan import iteration_row
+from rgkernels.backends.cpu.plan import iteration_row, plan_of
 from rgkernels.backends.native import mark_written, settings_row
 from rgkernels.backends.staged import step_in_stages
+from rgkernels.core.adamw import AdamWSettings, AdamWSlot
 from rgkernels.core.iteration import Iteration
-from rgkernels.core.operands import COMPUTE_DTYPE, Settings, Slot
+from rgkernels.core.operands import Settings, Slot
 
 __all__ = [
+    "ENGINES",
+    "adamw_step",
     "add_signs",
     "apply",
     "ef21_update",
+    "engines",
     "pack_signs",
     "polar",
     "prepare",
@@ -39,6 +44,16 @@ __all__ = [
     "vote_signs",
 ]
 
+ENGINES = ("int16", *fallback.ENGINES)
+
+
+def engines(stacks: Sequence[Tensor], iteration: Iteration) -> list[Engine]:
+    in_int16 = int16_rule(iteration)
+    return [
+        Engine("int16", plan_of(iteration, *s.shape[1:])) if in_int16(s, *s.shape[1:]) else other
+        for s, other in zip(stacks, fallback.engines(stacks, iteration), strict=True)
+    ]
+
 
 def prepare(slots: Sequence[Slot], settings: Settings) -> None:
     kernels().prepare(slots, settings_row(settings, 0.0), torch.get_num_threads())
@@ -46,13 +61,14 @@ def prepare(slots: Sequence[Slot], settings: Settings) -> None:
 
 def polar(sources: Sequence[Tensor], targets: Sequence[Tensor], iteration: Iteration) -> None:
     fast: list[tuple[Tensor, Tensor]] = []
-    precise: list[tuple[Tensor, Tensor]] = []
+    others: list[tuple[Tensor, Tensor]] = []
+    in_int16 = int16_rule(iteration)
     for pair in zip(sources, targets, strict=True):
-        (fast if pair[0].dtype in _int16_dtypes(iteration) else precise).append(pair)
+        (fast if in_int16(pair[0], *pair[0].shape[1:]) else others).append(pair)
     if fast:
         kernels().polar(*zip(*fast, strict=True), iteration_row(iteration), torch.get_num_threads())
-    if precise:
-        fallback.polar([pair[0] for pair in precise], [pair[1] for pair in precise], iteration)
+    if others:
+        fallback.polar([pair[0] for pair in others], [pair[1] for pair in others], iteration)
 
 
 def apply(slots: Sequence[Slot], settings: Settings) -> None:
@@ -63,15 +79,23 @@ def apply(slots: Sequence[Slot], settings: Settings) -> None:
 
 def step(slots: Sequence[Slot], settings: Settings) -> None:
     iteration = settings.iteration
-    dtypes = _int16_dtypes(iteration) if settings.method.polar else COMPUTE_DTYPE
-    staged = [slot for slot in slots if slot.param.dtype not in dtypes]
-    fused = [slot for slot in slots if slot.param.dtype in dtypes] if staged else slots
+    fused, staged = slots, []
+    if settings.method.polar:
+        in_int16 = int16_rule(iteration)
+        fused = [slot for slot in slots if in_int16(slot.param, *slot.layout.largest_shape)]
+        if len(fused) < len(slots):
+            staged = [s for s in slots if not in_int16(s.param, *s.layout.largest_shape)]
     if fused:
         row = settings_row(settings, float(settings.lr))
         mark_written([slot.param for slot in fused])
         kernels().step(fused, row, iteration_row(iteration), torch.get_num_threads())
     if staged:
         step_in_stages(sys.modules[__name__], staged, settings)
+
+
+def adamw_step(slots: Sequence[AdamWSlot], settings: AdamWSettings) -> None:
+    mark_written([slot.param for slot in slots])
+    kernels().adamw_step(slots, (float(settings.lr), *settings[1:]), torch.get_num_threads())
 
 
 def ef21_update(estimators: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
@@ -104,8 +128,3 @@ def add_signs(
     ballots: Sequence[Tensor], scales: Sequence[Tensor], targets: Sequence[Tensor]
 ) -> None:
     kernels().add_signs(ballots, scales, targets, torch.get_num_threads())
-
-
-def _int16_dtypes(iteration: Iteration) -> Container[torch.dtype]:
-    """The dtypes whose polar stage the kernels take."""
-    return (torch.float32, torch.bfloat16, torch.float16) if iteration.precision == "auto" else ()

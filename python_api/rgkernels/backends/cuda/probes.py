@@ -1,6 +1,8 @@
-"""The guard's probes: each runs kernels on a small input, and the fallback on a copy on the CPU.
+"""The guard's probes.
 
-A sign turns a rounding error into a wrong answer, so the inputs keep every sign far from a tie.
+Triton runs at the real size, beside the library engine. The CUDA kernels run on a small input, and
+the fallback on a copy on the CPU. A sign turns a rounding error into a wrong answer, so those
+inputs keep every sign far from a tie.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -12,44 +14,52 @@ from torch import Tensor
 
 from rgkernels.backends import fallback
 from rgkernels.backends.cuda import unguarded
-from rgkernels.backends.cuda.tiles import Form
-from rgkernels.backends.cuda.workspace import Family
+from rgkernels.backends.cuda.engine_rule import LIBRARY, Policy
+from rgkernels.backends.cuda.families import Family, family_of
+from rgkernels.backends.cuda.iterate import iterate
+from rgkernels.backends.cuda.workspace import Pile, place_slots, place_stacks
+from rgkernels.backends.float16 import UNIT
+from rgkernels.core.adamw import AdamWSettings, AdamWSlot
 from rgkernels.core.correction import Correction, Layer, Record
-from rgkernels.core.iteration import DEFAULT_COEFFICIENTS, POLAR_EXPRESS, Iteration
+from rgkernels.core.iteration import Iteration
 from rgkernels.core.layout import Layout
 from rgkernels.core.operands import COMPUTE_DTYPE, Method, Settings, Slot, Stage
 
-# Several blocks of whole quads; then a stack, with strided parts whose rows are not aligned.
+# Several blocks of whole octets; then a stack, with strided parts whose rows are not aligned.
 _LAYOUTS = (
-    Layout(1, 72, 132, (72,), (1.25,)),
+    Layout(1, 72, 136, (72,), (1.25,)),
     Layout(2, 11, 41, (34, 7), (1.0, 0.75), transposed=True),
 )
 # Normalises and no more, so that the stages around polar can be checked entry by entry.
 _NO_STEPS = Iteration((), 1.01, 1e-7, "float32")
+_NO_TRITON = Policy(_NO_STEPS, None)
 # Of an entry's error over the tensor's largest entry: a few roundings in the dtype.
 _TOLERANCE = {torch.float64: 1e-10, torch.float32: 1e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
+_ENGINE_TOLERANCE = 0.03
 
 
 class Mismatch(ArithmeticError):
-    """A kernel's result is not the fallback's."""
+    """A kernel's result is not what it was compared with."""
 
 
-def prepare(device: torch.device, method: Method, *dtypes: torch.dtype) -> None:
-    for slots, settings in _cases(method, dtypes):
+def prepare(device: torch.device, method: Method, moves: bool, *dtypes: Any) -> None:
+    for slots, settings in _cases(method, moves, dtypes):
         _check("prepare", device, slots, settings)
 
 
-def apply(device: torch.device, method: Method, *dtypes: torch.dtype) -> None:
-    for slots, settings in _cases(method, dtypes):
+def apply(device: torch.device, method: Method, moves: bool, *dtypes: Any) -> None:
+    for slots, settings in _cases(method, moves, dtypes):
         spent = [slot.direction for slot in slots]
         _check("apply", device, slots, settings, through=dtypes[:1], ignore=spent)
 
 
-def step(device: torch.device, method: Method, *dtypes: torch.dtype) -> None:
+def step(device: torch.device, method: Method, moves: bool, *dtypes: Any) -> None:
     through = (dtypes[0], torch.float16) if method.polar else dtypes[:1]
-    for slots, settings in _cases(method, dtypes):
+    for slots, settings in _cases(method, moves, dtypes):
         slots = [replace(slot, direction=None) for slot in slots]
-        _check("step", device, slots, settings, through=through)
+        _check(
+            "step", device, slots, settings, through=through, places=place_slots(slots, _NO_TRITON)
+        )
 
 
 def normalization(device: torch.device, dtype: torch.dtype) -> None:
@@ -57,25 +67,50 @@ def normalization(device: torch.device, dtype: torch.dtype) -> None:
     stacks = [inputs.eighths(dtype, layout.batch, layout.rows, layout.cols) for layout in _LAYOUTS]
     targets = [torch.zeros_like(stack) for stack in stacks]
     iteration = _NO_STEPS._replace(eps=50.0)  # which only the first stack's norm exceeds
-    _check("polar", device, stacks, targets, iteration, through=[torch.float16])
+    places = place_stacks(stacks, Policy(iteration, None))
+    _check("polar", device, stacks, targets, iteration, through=[torch.float16], places=places)
 
 
-def polar(device: torch.device, form: Form) -> None:
-    """A tile or more each way, a pipeline that wraps around, and a matrix below `eps`."""
-    short, long = (form.tile, form.tile) if form.whole else (2 * form.tile, 5 * form.tile)
-    sizes = ((short - 3, long - 5), (short - 3, 3), (3, long - 5))
-    inputs = _Inputs()
-    noise, left, right = (inputs.eighths(torch.float32, 2, *size) for size in sizes)
-    stack = noise / 4 + left @ right  # large singular values, on which every term tells
-    stack = stack.mT.contiguous() if form.tall else stack
-    stack[1] *= 1e-9
-    iteration = Iteration((DEFAULT_COEFFICIENTS, POLAR_EXPRESS[-1]), 1.0, 1e-6, "auto")
-    family = Family(short, form.tile, form.whole, form.whole)
-    result = unguarded.polar_of_stack(stack.to(device), family, iteration)
-    expected = stack.double()
-    fallback.polar([expected], [expected], iteration)
-    for matrices in zip(result, expected, strict=True):
-        _compare(*matrices, 1e-2)
+def triton_family(
+    device: torch.device, family: Family, piles: Sequence[Pile], policy: Policy
+) -> None:
+    """On made-up matrices, since real ones may be zero, or too ill-conditioned to compare."""
+    generator = torch.Generator(device).manual_seed(0)
+
+    def gaussian(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, device=device, dtype=torch.float32)
+
+    def made_up(batch: int, rows: int, cols: int) -> Tensor:
+        """Noise under a few large singular values, on which every term tells."""
+        y = gaussian(batch, rows, cols).baddbmm_(gaussian(batch, rows, 3), gaussian(batch, 3, cols))
+        return y.mul_(0.5 * UNIT / y.norm(dim=(1, 2), keepdim=True)).half()
+
+    def results(family: Family, stacks: Sequence[Tensor]) -> Sequence[Tensor]:
+        owed = [stack.new_ones(len(stack), dtype=torch.float32) for stack in stacks]
+        spares = [torch.full_like(stack, torch.nan) for stack in stacks]
+        return iterate(family, stacks, spares, owed, policy)
+
+    inputs = [made_up(*pile[2:]) for pile in piles]
+    trusted = results(
+        family_of(piles[0][3:], LIBRARY, policy.iteration), [*map(torch.clone, inputs)]
+    )
+    for result, expected in zip(results(family, inputs), trusted, strict=True):
+        error, peak = result.sub_(expected).abs_().max(), expected.abs().max()
+        if not error <= _ENGINE_TOLERANCE * peak:
+            raise Mismatch(f"it is off by {error:.2g} in values of up to {peak:.2g}")
+
+
+def adamw_step(device: torch.device, dtype: torch.dtype) -> None:
+    inputs, slots = _Inputs(), []
+    for size, amsgrad in ((9001, False), (13, True)):
+        param, grad = (inputs.eighths(dtype, size) for _ in range(2))
+        mean, square, peak = (inputs.eighths(torch.float32, size).abs() + 0.125 for _ in range(3))
+        step = mean.new_tensor(3.0)
+        slots.append(AdamWSlot(1, param, grad, mean, square, step, peak if amsgrad else None, True))
+    for lr in (0.5, mean.new_tensor(0.25)):
+        _check(
+            "adamw_step", device, slots, AdamWSettings(lr, 0.5, 0.75, 1e-8, 0.5), through=[dtype]
+        )
 
 
 def ef21_update(device: torch.device, dtype: torch.dtype, target_dtype: torch.dtype) -> None:
@@ -133,10 +168,11 @@ class _Inputs:
         """Mostly nearer to zero than any target but zero, and else beyond every target."""
         return self.choice([-(2**-20), 2**-20] * 4 + [-1.5, 1.5], dtype, *shape)
 
-    def slot(self, index: int, method: Method, dtypes: tuple[torch.dtype, ...]) -> Slot:
+    def slot(self, index: int, method: Method, dtypes: tuple[Any, ...]) -> Slot:
         layout = _LAYOUTS[index]
         shape, dtype = (layout.batch, layout.rows, layout.cols), COMPUTE_DTYPE[dtypes[0]]
-        param, grad, momentum = (self.eighths(each, *shape) for each in dtypes)
+        param, grad = (self.eighths(each, *shape) for each in dtypes[:2])
+        momentum = dtypes[2] and self.eighths(dtypes[2], *shape)
         slot = Slot(layout, index, param / 16, grad, momentum, origin=5)
         slot.direction = self.eighths(dtype, *shape)
         if Stage.EF21 in (method.before, method.after):
@@ -151,10 +187,12 @@ class _Inputs:
 
 
 def _cases(
-    method: Method, dtypes: tuple[torch.dtype, ...]
+    method: Method, moves: bool, dtypes: tuple[Any, ...]
 ) -> Iterator[tuple[list[Slot], Settings]]:
     """Fresh slots, with settings that between them take every branch."""
-    plain = Settings(method, _NO_STEPS, 0.25, weight_decay=0.25, momentum=0.5, beta2=0.5, seed=7)
+    plain = Settings(
+        method, _NO_STEPS, 0.25, weight_decay=0.25, momentum=0.5, beta2=0.5, seed=7, moves=moves
+    )
     lr = torch.tensor(0.25, dtype=torch.float32, device="cpu")
     options = plain._replace(lr=lr, nesterov=True, cautious=True, renormalize=True)
     for settings in (plain, options, plain._replace(coupled=True)):
@@ -168,6 +206,7 @@ def _check(
     *arguments: Any,
     through: Sequence[torch.dtype] = (),
     ignore: Sequence[Tensor | None] = (),
+    places: Any = None,
 ) -> None:
     """Compare every tensor after `op`, whose values are rounded to the dtypes `through`."""
     copies: dict[Tensor, Tensor] = {}
@@ -175,7 +214,8 @@ def _check(
     def to_device(tensor: Tensor) -> Tensor:
         return copies.setdefault(tensor, tensor.to(device, copy=True))
 
-    getattr(unguarded, op)(*_map_tensors(to_device, arguments))
+    moved = _map_tensors(to_device, arguments)
+    getattr(unguarded, op)(*moved if places is None else (*moved[:2], places))
     getattr(fallback, op)(*arguments)
     for expected in copies.keys() - set(ignore):
         dtypes = (expected.dtype, *through) if expected.is_floating_point() else ()
@@ -192,9 +232,9 @@ def _compare(result: Tensor, expected: Tensor, tolerance: float) -> None:
 def _map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
     if isinstance(value, Tensor):
         return function(value)
-    if isinstance(value, Settings):
+    if isinstance(value, Settings | AdamWSettings):
         return value._replace(lr=_map_tensors(function, value.lr))
-    if isinstance(value, Slot | Layer):
+    if isinstance(value, Slot | AdamWSlot | Layer):
         mapped = {f.name: _map_tensors(function, getattr(value, f.name)) for f in fields(value)}
         return replace(value, **mapped)
     if type(value) in (list, tuple):

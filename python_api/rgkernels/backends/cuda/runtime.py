@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from rgkernels.backends.cuda.tiles import TILINGS
 from rgkernels.backends.native import load_extension
+from rgkernels.core.tables import Table, shipped_tables
 
 
 def extension() -> Any:
@@ -31,12 +31,18 @@ def unsupported(device: torch.device) -> str | None:
     if not torch.cuda.is_available():
         return "torch finds no CUDA device"
     major, minor = capability(device)
-    if major not in TILINGS:
-        known = ", ".join(f"{major}.x" for major in TILINGS)
-        return f"{device} has compute capability {major}.{minor}, and the kernels are for {known}"
-    if importlib.util.find_spec("triton") is None:
-        return "Triton is not installed"
+    if major < 8:
+        return f"{device} has compute capability {major}.{minor}, and the kernels need 8.0"
     return None
+
+
+@cache
+def has_triton() -> bool:
+    return importlib.util.find_spec("triton") is not None
+
+
+def shipped_table(device: torch.device) -> Table | None:
+    return shipped_tables().get(f"sm_{capability(device)[0]}0")
 
 
 @cache

@@ -11,12 +11,14 @@ import torch
 from torch import Tensor
 
 from rgkernels.backends import staged
-from rgkernels.backends.cuda.schedule import UNIT, growth, runs
-from rgkernels.backends.cuda.tiles import Form, form_of, padded
+from rgkernels.backends.cuda.engine_rule import Policy, choices
+from rgkernels.backends.cuda.families import Family, Shape, family_of, padded
+from rgkernels.backends.float16 import UNIT, floor_of
 from rgkernels.backends.native import Row
-from rgkernels.core.iteration import Iteration
+from rgkernels.core.layout import Layout
+from rgkernels.core.operands import Slot
+from rgkernels.core.tables import TILES, Choice
 
-Shape = tuple[int, int]
 # A slot or a stack: how many members it has, and the stored shapes of one member's matrices.
 Item = tuple[int, tuple[Shape, ...]]
 
@@ -30,7 +32,7 @@ class Piece(NamedTuple):
 
 
 class Pile(NamedTuple):
-    """The matrices of one padded shape, side by side."""
+    """A family's matrices of one padded shape, side by side."""
 
     offset: int  # of the first entry
     first: int  # the number of the first matrix
@@ -39,44 +41,44 @@ class Pile(NamedTuple):
     cols: int
 
 
-class Family(NamedTuple):
-    """Piles whose Gram matrices have one size and one schedule, and so share their launches."""
-
-    side: int
-    tile: int
-    whole: bool
-    square: bool
-
-
-def family_of(rows: int, cols: int) -> Family:
-    tile, whole, _ = form_of(rows, cols)
-    short, long = sorted(padded(rows, cols))
-    return Family(short, tile, whole, short == long)
-
-
 @dataclass(frozen=True)
-class Plan:
+class Placement:
     """Two halves of `size` entries: each run of steps reads one and writes the other."""
 
+    policy: Policy
     pieces: tuple[Piece, ...]
     families: dict[Family, list[Pile]]
-    forms: frozenset[Form]
+    of_shape: dict[Shape, Family]
     size: int
     matrices: int
     has_padding: bool
-    # Where each matrix is before and after polar, for `read_places` in csrc/cuda/binding.cpp.
+    # Each matrix's offset, stride and number before and after polar, as int64.
     inputs: bytes
     outputs: bytes
 
 
-def plans(items: tuple[Item, ...], iteration: Iteration) -> list[Plan]:
-    """Workspaces of bounded size that hold `items` between them. A larger member goes alone."""
-    return _plans(items, iteration, staged.DEVICE_BUCKET)
+def place_slots(slots: Sequence[Slot], policy: Policy) -> list[Placement]:
+    """Workspaces of bounded size that hold the matrices between them. A larger one goes alone."""
+    return _placements(tuple(_item(slot.layout) for slot in slots), policy, staged.DEVICE_BUCKET)
+
+
+def place_stacks(stacks: Sequence[Tensor], policy: Policy) -> list[Placement]:
+    items = tuple((batch, ((rows, cols),)) for batch, rows, cols in (s.shape for s in stacks))
+    return _placements(items, policy, staged.DEVICE_BUCKET)
+
+
+def pieces_of(stacks: Sequence[Tensor], placement: Placement) -> list[Tensor]:
+    return [stacks[item][start:stop] for item, start, stop in placement.pieces]
+
+
+@lru_cache(maxsize=1024)
+def _item(layout: Layout) -> Item:
+    return layout.batch, tuple(s[::-1] if layout.transposed else s for s in layout.shapes)
 
 
 @lru_cache(maxsize=256)
-def _plans(items: tuple[Item, ...], iteration: Iteration, limit: int) -> list[Plan]:
-    return [_plan(items, pieces, iteration) for pieces in _buckets(items, limit)]
+def _placements(items: tuple[Item, ...], policy: Policy, limit: int) -> list[Placement]:
+    return [_placement(items, pieces, policy) for pieces in _buckets(items, limit) if pieces]
 
 
 def _buckets(items: Sequence[Item], limit: int) -> Iterator[list[Piece]]:
@@ -84,8 +86,7 @@ def _buckets(items: Sequence[Item], limit: int) -> Iterator[list[Piece]]:
     room = limit
     for number in sorted(range(len(items)), key=lambda number: sorted(items[number][1][0])):
         batch, shapes = items[number]
-        size = sum(rows * cols for rows, cols in (padded(*shape) for shape in shapes))
-        start = 0
+        size, start = sum(map(_most_entries, shapes)), 0
         while start < batch:
             if pieces and size > room:
                 yield pieces
@@ -97,65 +98,71 @@ def _buckets(items: Sequence[Item], limit: int) -> Iterator[list[Piece]]:
     yield pieces
 
 
-def _plan(items: Sequence[Item], pieces: Sequence[Piece], iteration: Iteration) -> Plan:
+def _most_entries(shape: Shape) -> int:
+    """However it is padded. A matrix that fits a smaller tile never gets the largest."""
+    tile = TILES[0] if max(shape) <= TILES[0] else TILES[-1]
+    rows, cols = padded(shape, Choice("triton", tile))
+    return rows * cols
+
+
+def _placement(items: Sequence[Item], pieces: Sequence[Piece], policy: Policy) -> Placement:
     shapes = [shape for item, start, stop in pieces for shape in items[item][1] * (stop - start)]
-    pads = [padded(*shape) for shape in shapes]
-    families = defaultdict(list)
-    piles, flipped = {}, set()
+    chosen = choices(Counter(shapes), policy)
+    of_shape = {shape: family_of(shape, way, policy.iteration) for shape, way in chosen.items()}
+    homes = [(chosen[shape], padded(shape, chosen[shape])) for shape in shapes]
+    family_at = {home: of_shape[shape] for home, shape in zip(homes, shapes, strict=True)}
+    families, piles = defaultdict(list), {}
     size = first = 0
-    for (rows, cols), batch in Counter(pads).items():
-        family = family_of(rows, cols)
-        pile = piles[rows, cols] = Pile(size, first, batch, rows, cols)
-        families[family].append(pile)
-        if not family.whole and len(runs(iteration, family.square)) % 2:
-            flipped.add((rows, cols))
-        size += batch * rows * cols
+    for home, batch in Counter(homes).items():
+        pile = piles[home] = Pile(size, first, batch, *home[1])
+        families[family_at[home]].append(pile)
+        size += batch * pile.rows * pile.cols
         first += batch
 
     inputs, outputs = [], []
-    taken: Counter[Shape] = Counter()
-    for pad in pads:
-        pile = piles[pad]
-        offset, number = pile.offset + taken[pad] * pile.rows * pile.cols, pile.first + taken[pad]
+    taken: Counter[tuple[Choice, Shape]] = Counter()
+    for home in homes:
+        pile, family = piles[home], family_at[home]
+        offset, number = pile.offset + taken[home] * pile.rows * pile.cols, pile.first + taken[home]
+        flipped = not family.is_whole and len(family.plan) % 2
         inputs.append((offset, pile.cols, number))
-        outputs.append((offset + size * (pad in flipped), pile.cols, number))
-        taken[pad] += 1
-    return Plan(
+        outputs.append((offset + size * flipped, pile.cols, number))
+        taken[home] += 1
+    return Placement(
+        policy,
         tuple(pieces),
         dict(families),
-        frozenset(form_of(*pad) for pad in piles),
+        of_shape,
         size,
-        len(pads),
-        pads != shapes,
+        len(shapes),
+        [pad for _, pad in homes] != shapes,
         np.array(inputs, np.int64).tobytes(),
         np.array(outputs, np.int64).tobytes(),
     )
 
 
 class Workspace:
-    """The memory of a plan. torch's allocator lends it for one call, on the current stream."""
+    """The memory of a placement. torch's allocator lends it for one call, on the current stream."""
 
-    def __init__(self, plan: Plan, iteration: Iteration, device: torch.device) -> None:
-        self.plan, self.iteration = plan, iteration
-        self.entries = torch.empty(2 * plan.size, dtype=torch.float16, device=device)
-        self.levels = torch.empty(plan.matrices, dtype=torch.float32, device=device)
-        if plan.has_padding:
-            self.entries[: plan.size].zero_()
+    def __init__(self, placement: Placement, device: torch.device) -> None:
+        self.placement = placement
+        self.entries = torch.empty(2 * placement.size, dtype=torch.float16, device=device)
+        self.owed = torch.empty(placement.matrices, dtype=torch.float32, device=device)
+        if placement.has_padding:
+            self.entries[: placement.size].zero_()
 
-    def halves(self, pile: Pile) -> tuple[Tensor, Tensor]:
-        """A pile's stack in each half."""
-        shape, strides = pile[2:], (pile.rows * pile.cols, pile.cols, 1)
-        return (
-            self.entries.as_strided(shape, strides, pile.offset),
-            self.entries.as_strided(shape, strides, pile.offset + self.plan.size),
-        )
+    def stack(self, pile: Pile, half: int) -> Tensor:
+        offset = pile.offset + half * self.placement.size
+        return self.entries.as_strided(pile[2:], (pile.rows * pile.cols, pile.cols, 1), offset)
 
     def inputs(self) -> Row:
-        gain = UNIT / self.iteration.margin
-        return (*self._addresses(), self.plan.inputs, gain, self.iteration.eps)
+        """As `Places` in csrc/cuda/binding.cpp."""
+        iteration = self.placement.policy.iteration
+        writing = UNIT / iteration.margin, iteration.eps, floor_of(iteration)
+        return (*self._addresses(), self.placement.inputs, *writing)
 
     def outputs(self) -> Row:
-        return (*self._addresses(), self.plan.outputs, 1 / UNIT, growth(self.iteration.steps))
+        return (*self._addresses(), self.placement.outputs, 1 / UNIT, 0.0, 0.0)
 
     def _addresses(self) -> tuple[int, int]:
-        return self.entries.data_ptr(), self.levels.data_ptr()
+        return self.entries.data_ptr(), self.owed.data_ptr()

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 
 import torch
 
+from rgkernels.backends.fallback.adamw import adamw_step
+from rgkernels.backends.fallback.engine_rule import ENGINES, engines
 from rgkernels.backends.fallback.geometry import (
     trace_log_correct,
     trace_log_normals,
@@ -23,9 +25,12 @@ from rgkernels.backends.staged import step_in_stages
 from rgkernels.core.operands import Settings, Slot
 
 __all__ = [
+    "ENGINES",
+    "adamw_step",
     "add_signs",
     "apply",
     "ef21_update",
+    "engines",
     "pack_signs",
     "polar",
     "prepare",

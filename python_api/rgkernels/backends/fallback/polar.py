@@ -1,50 +1,79 @@
-"""The polar step on torch's matrix products."""
+"""The polar step in plain torch: it stacks and normalises matrices for the library engine."""
 
-from collections.abc import Sequence
-from contextlib import nullcontext
-from functools import cache, reduce
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from rgkernels.backends import Engine, library
+from rgkernels.backends.fallback.engine_rule import engines
+from rgkernels.backends.float16 import UNIT, floor_of, iterate_in_range
 from rgkernels.core.buckets import grouped
-from rgkernels.core.iteration import Iteration, Triple
+from rgkernels.core.iteration import Iteration
 from rgkernels.core.operands import COMPUTE_DTYPE
+from rgkernels.core.plans import Plan
 
-# How far the Gram form may amplify rounding error before it restarts.
-_MAX_GAIN = 2e3
-# Up to this side float32 costs no more than bfloat16, whose errors no longer average out.
-_MAX_FLOAT32_SIDE = 64
+# On a CPU, stacked products help small matrices only.
 _MAX_STACKED_ENTRIES = 1 << 17
-# From here, leaving out a quarter of a Gram matrix saves more than the second product costs.
-_MIN_HALVED_ENTRIES = 1 << 20
+# Between these, the squares of a matrix's entries add up in float32 with no care.
+_SAFE_NORMS = 1e-12, 1e18
+# The share is just above that of a Gaussian matrix at the largest aspect ratio for bfloat16.
+_FEW_VALUES, _MOST_OF_A_ROW = 8, 0.95
 
 
 def polar(sources: Sequence[Tensor], targets: Sequence[Tensor], iteration: Iteration) -> None:
-    alike = grouped(
-        zip(sources, targets, strict=True), lambda pair: (pair[0].shape[1:], pair[0].dtype)
-    )
-    kind = sources[0].device.type
-    has_autocast = torch.amp.is_autocast_available(kind)
-    with torch.autocast(kind, enabled=False) if has_autocast else nullcontext():
-        for pairs in alike:
-            inputs, outputs = zip(*pairs, strict=True)
-            result = _polar(torch.cat(inputs) if len(inputs) > 1 else inputs[0], iteration)
-            torch._foreach_copy_(outputs, result.split([len(stack) for stack in outputs]))
+    with without_autocast(sources[0].device):
+        for stack, outputs in stacked(sources, targets):
+            (engine,) = engines([stack], iteration)
+            result = _polar(stack, engine, iteration)
+            torch._foreach_copy_(outputs, result.split([len(output) for output in outputs]))
+
+
+def stacked(
+    sources: Sequence[Tensor], targets: Sequence[Tensor]
+) -> Iterator[tuple[Tensor, list[Tensor]]]:
+    """The sources of each shape and dtype as one stack, and their targets."""
+    pairs = zip(sources, targets, strict=True)
+    for alike in grouped(pairs, lambda pair: (pair[0].shape[1:], pair[0].dtype)):
+        inputs, outputs = zip(*alike, strict=True)
+        if inputs[0].is_cpu and inputs[0].shape[1:].numel() > _MAX_STACKED_ENTRIES:
+            for source, target in alike:
+                yield from ((x, [y]) for x, y in zip(source.split(1), target.split(1), strict=True))
+        else:
+            yield torch.cat(inputs) if len(inputs) > 1 else inputs[0], list(outputs)
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    active = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if active else nullcontext()
+
+
+def narrowed(stack: Tensor, iteration: Iteration) -> tuple[Tensor, Tensor]:
+    """Float32 matrices as the float16 engines take them, not yet rounded, and what each owes."""
+    scaled, norm, peak = _measured(stack)
+    # A quotient, since neither `eps` nor the norm itself need be in float32's range.
+    level = 1 / (iteration.eps / peak / norm).nan_to_num_(1.0, torch.inf).clamp_(min=1)
+    stored = level.clamp(min=floor_of(iteration))
+    gain = stored * (UNIT / iteration.margin) / norm.clamp_(min=torch.finfo(norm.dtype).tiny ** 0.5)
+    return scaled * gain, level.div_(stored).flatten()
 
 
 def unit_norm(stack: Tensor, eps: float = 0.0, margin: float = 1.0) -> Tensor:
     """Y / (margin max(|Y|, eps)) for each matrix, with no overflow or underflow in the norm."""
-    if stack.is_cpu:  # where looking at the norm waits for nothing
-        norm = _norm(stack)
-        if ((norm > 1e-12) & (norm < 1e18)).all():
-            return stack / (norm.clamp_(min=eps) * margin)
-    tiny = torch.finfo(stack.dtype).tiny
-    peak = torch.maximum(stack.amax((1, 2), keepdim=True), -stack.amin((1, 2), keepdim=True))
-    # A power of two rounds nothing, so both ways give the same bits.
-    peak = peak.log2_().floor_().sub_(1).exp2_().clamp_(min=tiny)
+    scaled, norm, peak = _measured(stack)
+    return scaled / (norm.clamp_(min=eps / peak).clamp_(min=torch.finfo(norm.dtype).tiny) * margin)
+
+
+def _measured(stack: Tensor) -> tuple[Tensor, Tensor, Any]:
+    """The matrices over powers of two, which round nothing; the norms of those; and the powers."""
+    if stack.is_cpu and _are_safe(norm := _norm(stack)):  # where looking waits for nothing
+        return stack, norm, 1.0
+    peak = torch.linalg.vector_norm(stack, torch.inf, dim=(1, 2), keepdim=True)
+    peak = peak.log2_().floor_().sub_(1).exp2_().clamp_(min=torch.finfo(stack.dtype).tiny)
     scaled = stack / peak
-    return scaled.div_(torch.maximum(_norm(scaled), eps / peak).clamp_(min=tiny) * margin)
+    return scaled, _norm(scaled), peak
 
 
 def _norm(stack: Tensor) -> Tensor:
@@ -53,54 +82,64 @@ def _norm(stack: Tensor) -> Tensor:
     return torch.linalg.vector_norm(rows, dim=1, keepdim=True)
 
 
-def _polar(stack: Tensor, iteration: Iteration) -> Tensor:
+def _are_safe(norms: Tensor) -> bool:
+    return all(_SAFE_NORMS[0] < norm < _SAFE_NORMS[1] for norm in norms.flatten().tolist())
+
+
+def _polar(stack: Tensor, engine: Engine, iteration: Iteration) -> Tensor:
     stack = stack.to(COMPUTE_DTYPE[stack.dtype])
-    if iteration.precision == "exact":
+    if engine.name == "svd":
         return _exact(stack)
+    if engine.name == "float16":
+        return _in_float16(stack, engine.plan, iteration)
     x = unit_norm(stack, iteration.eps, iteration.margin)
-    rows, cols = x.shape[1:]
-    aspect = max(rows, cols) / min(rows, cols)
-    automatic = iteration.precision == "auto" and x.dtype == torch.float32
-    if automatic and min(rows, cols) > _MAX_FLOAT32_SIDE and aspect < _bfloat16_aspect(x.device):
-        x = x.bfloat16()
-    # The Gram form saves arithmetic on oblong matrices, but needs every bit of float32.
-    if aspect > 1.25 and _has_full_precision(x):
-        runs = iteration.segments(_MAX_GAIN)
-    else:
-        runs = [(step,) for step in iteration.steps]
-    # On a CPU, stacked products help small matrices only.
-    if x.is_cpu and rows * cols > _MAX_STACKED_ENTRIES:
-        results = [reduce(_iterate, runs, matrix) for matrix in x]
-        return torch.stack(results) if len(x) > 1 else results[0].unsqueeze(0)
-    return reduce(_iterate, runs, x)
+    if engine.name == "bfloat16":
+        return _in_bfloat16(x, engine.plan, iteration)
+    return _iterated(x, engine.plan)
 
 
-def _iterate(x: Tensor, steps: Sequence[Triple]) -> Tensor:
-    """Take `steps` on the smaller Gram matrix R of `x`, and then multiply `x` once.
+def _iterated(x: Tensor, plan: Plan) -> Tensor:
+    return library.iterate([x], [torch.empty_like(x)], plan)[0][0]
 
-    With one step this is the plain iteration; with more it is Gram Newton-Schulz (Dao AI Lab,
-    2026). The factor is kept as scale I + Q, so that no diagonal rounds the rest away.
+
+def _in_bfloat16(x: Tensor, plan: Plan, iteration: Iteration) -> Tensor:
+    narrow = x.bfloat16()
+    coherent = _rounds_coherently(narrow)
+    if not coherent.any():
+        return _iterated(narrow, plan)
+    (precise,) = engines([x], iteration._replace(precision="float32"))
+    for chosen, source, runs in ((coherent, x, precise.plan), (~coherent, narrow, plan)):
+        if chosen.any():
+            x[chosen] = _iterated(source[chosen], runs).float()
+    return x
+
+
+def _rounds_coherently(x: Tensor) -> Tensor:
+    """Whether a few distinct values make up the heaviest row of each matrix's Gram matrix.
+
+    bfloat16 is accurate enough only because its errors average out. Those of equal entries, or of
+    a few large ones, do not: on a constant matrix Polar Express would be off by up to 0.3.
     """
-    addmm = torch.addmm if x.ndim == 2 else torch.baddbmm
-    wide = x.shape[-2] <= x.shape[-1]
-    r = _gram(x if wide else x.mT)
-    q, scale = r, 1.0
-    for number, (a, b, c) in enumerate(steps):
-        z = addmm(r, r, r, beta=b, alpha=c)
-        q = addmm(q, q, z, beta=a).add_(z, alpha=scale) if number else z
-        scale *= a
-        if number + 1 < len(steps):
-            p = addmm(r, r, z, beta=a)
-            r = addmm(p, z, p, beta=a)
-    return addmm(x, q, x, beta=scale) if wide else addmm(x, x, q, beta=scale)
+    lines = x if x.shape[1] <= x.shape[2] else x.mT
+    heaviest = lines[torch.arange(len(x)), torch.linalg.vector_norm(lines, dim=2).argmax(1)]
+    energies = (heaviest.unsqueeze(1) @ lines.mT).squeeze(1).float().square_()
+    energies = energies.sort(descending=True).values
+    distinct = (energies.diff(prepend=energies[:, :1]) != 0).cumsum(1)
+    return (energies * (distinct < _FEW_VALUES)).sum(1) > _MOST_OF_A_ROW * energies.sum(1)
 
 
-def _gram(x: Tensor) -> Tensor:
-    if x.ndim > 2 or x.numel() < _MIN_HALVED_ENTRIES:
-        return x @ x.mT
-    half = len(x) // 2
-    lower = x[half:] @ x.T
-    return torch.cat([torch.cat([x[:half] @ x[:half].T, lower[:, :half].T], dim=1), lower])
+def _in_float16(stack: Tensor, plan: Plan, iteration: Iteration) -> Tensor:
+    wide, owed = narrowed(stack, iteration)
+    stacks: Sequence[Tensor] = [wide.half()]
+    spares: Sequence[Tensor] = [torch.empty_like(stacks[0])]
+
+    def take(runs: Plan) -> Sequence[Tensor]:
+        nonlocal stacks, spares
+        stacks, spares = library.iterate(stacks, spares, runs, UNIT)
+        return stacks
+
+    (result,) = iterate_in_range(take, plan, [owed])
+    return torch.mul(result, owed.view(-1, 1, 1) / UNIT, out=wide)
 
 
 def _exact(stack: Tensor) -> Tensor:
@@ -111,27 +150,3 @@ def _exact(stack: Tensor) -> Tensor:
     u, s, vh = torch.linalg.svd(x.nan_to_num_(0.0), full_matrices=False)
     noise = max(4 * torch.finfo(stack.dtype).eps, max(x.shape[1:]) * torch.finfo(x.dtype).eps)
     return ((u * (s > noise).unsqueeze(1)) @ vh + poison).to(stack.dtype).to(stack.device)
-
-
-def _has_full_precision(x: Tensor) -> bool:
-    """False for bfloat16, and where `set_float32_matmul_precision` shortens float32."""
-    if x.dtype != torch.float32:
-        return x.dtype == torch.float64
-    matmul = torch.backends.mkldnn.matmul if x.is_cpu else torch.backends.cuda.matmul  # type: ignore[attr-defined]
-    return matmul.fp32_precision in ("none", "ieee")
-
-
-@cache
-def _bfloat16_aspect(device: torch.device) -> float:
-    """The aspect ratio below which the plain bfloat16 iteration beats the float32 Gram form."""
-    if device.type == "cuda":
-        return torch.inf if torch.cuda.get_device_capability(device)[0] >= 8 else 0.0
-    if device.type != "cpu" or not torch.backends.mkldnn.is_available():
-        return 0.0
-    if not torch.ops.mkldnn._is_mkldnn_bf16_supported():
-        return 0.0
-    features = torch.cpu.get_capabilities()
-    if features.get("amx_bf16"):
-        return torch.inf
-    # Without these instructions bfloat16 is emulated. With them it is 2 to 4 times float32.
-    return 12.0 if features.get("avx512_bf16") or features.get("bf16") else 0.0

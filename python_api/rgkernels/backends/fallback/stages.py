@@ -13,15 +13,29 @@ from rgkernels.core.operands import COMPUTE_DTYPE, Settings, Slot, Stage, direct
 
 def prepare(slots: Sequence[Slot], settings: Settings) -> None:
     directions = [present(slot.direction) for slot in slots]
+    if slots[0].momentum is None:
+        torch._foreach_copy_(directions, [slot.grad for slot in slots])
+    else:
+        _advance(slots, directions, settings)
+    for slot in slots:
+        if settings.method.before == Stage.NEURONS:
+            _equilibrate(slot)
+        else:
+            _compress(slot, settings.method.before)
+
+
+def _advance(slots: Sequence[Slot], directions: list[Tensor], settings: Settings) -> None:
+    """Advance the momentum, and write M."""
     grads = [slot.grad.to(COMPUTE_DTYPE[slot.grad.dtype]) for slot in slots]
     if settings.coupled and settings.weight_decay:
         grads = [*torch._foreach_add(grads, _exact_models(slots), alpha=settings.weight_decay)]
 
-    buffers = [slot.momentum.to(COMPUTE_DTYPE[slot.momentum.dtype]) for slot in slots]
+    stored = [present(slot.momentum) for slot in slots]
+    buffers = [momentum.to(COMPUTE_DTYPE[momentum.dtype]) for momentum in stored]
     torch._foreach_lerp_(buffers, grads, 1 - settings.momentum)
-    for slot, buffer in zip(slots, buffers, strict=True):
-        if buffer is not slot.momentum:
-            slot.momentum.copy_(buffer)
+    for momentum, buffer in zip(stored, buffers, strict=True):
+        if buffer is not momentum:
+            momentum.copy_(buffer)
     if not settings.nesterov:
         torch._foreach_copy_(directions, buffers)
     elif directions[0].is_cpu:  # one pass, where a call for each tensor is cheap
@@ -31,12 +45,6 @@ def prepare(slots: Sequence[Slot], settings: Settings) -> None:
         torch._foreach_copy_(directions, grads)
         torch._foreach_lerp_(directions, buffers, settings.momentum)
 
-    for slot in slots:
-        if settings.method.before == Stage.NEURONS:
-            _equilibrate(slot)
-        else:
-            _compress(slot, settings.method.before)
-
 
 def apply(slots: Sequence[Slot], settings: Settings) -> None:
     for slot in slots:
@@ -45,15 +53,20 @@ def apply(slots: Sequence[Slot], settings: Settings) -> None:
         else:
             _compress(slot, settings.method.after)
 
+    directions, parts = [present(slot.direction) for slot in slots], direction_stacks(slots)
+    scales = [scale for slot in slots for scale in slot.layout.scales]
+    if not settings.moves:
+        torch._foreach_mul_(parts, scales)
+        torch._foreach_copy_([slot.param for slot in slots], directions)
+        return
+
     # Each direction becomes its displacement: -lr (lambda D + decay W).
     lr = settings.lr
     rate = 1.0 if isinstance(lr, Tensor) else -lr  # a float rides on the passes below
-    directions = [present(slot.direction) for slot in slots]
-    parts = direction_stacks(slots)
     decayed = _exact_models(slots) if settings.weight_decay and not settings.coupled else []
     if decayed and settings.cautious:
         decayed = [w * (d * w >= 0) for w, d in zip(decayed, directions, strict=True)]
-    torch._foreach_mul_(parts, [rate * scale for slot in slots for scale in slot.layout.scales])
+    torch._foreach_mul_(parts, [rate * scale for scale in scales])
     if decayed:
         torch._foreach_add_(directions, decayed, alpha=rate * settings.weight_decay)
     if isinstance(lr, Tensor):

@@ -8,23 +8,44 @@ had in four products (Sastre, 2018; Bader, Blanes and Casas, 2019):
     U = B B + (B, T, R, 1),  V = B B + (B, T, R, 1)
     p = U V + (T, 1)
 
-where each bracket is a weighted sum. `Pair` in csrc/cpu/kernels.h holds the numbers in this order.
+where each bracket is a weighted sum.
 """
+
+from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
 from rgkernels.core.iteration import Iteration, Triple
 
 Polynomial = np.ndarray  # highest power first
-Pair = tuple[float, ...]
+Weights = tuple[float, ...]
 
-PAIR_SIZE = 15
 # The rounding error grows with how far the products exceed p: 2.5 times, for the default schedule.
 _MAX_CANCELLATION = 4
 
 _R, _ONE = np.array([1.0, 0.0]), np.array([1.0])
 
 
+class Pair(NamedTuple):
+    """The numbers of each formula above, in the order of its terms."""
+
+    t: float
+    b: Weights
+    u: Weights
+    v: Weights
+    p: Weights
+
+
+def largest_term(pair: Pair, r: np.ndarray) -> float:
+    """The largest eigenvalue of T, B, U or V in magnitude, where R has the eigenvalues `r`."""
+    t, one = r * (r + pair.t), np.ones_like(r)
+    b = np.dot(pair.b, [t * r, t, r, one])
+    u, v = (b * b + np.dot(weights, [b, t, r, one]) for weights in (pair.u, pair.v))
+    return float(np.abs([t, b, u, v]).max())
+
+
+@lru_cache(maxsize=64)
 def pairs_of(iteration: Iteration) -> list[Pair | None]:
     """For each step, the numbers that take it and the next; None where none are accurate."""
     steps = iteration.steps
@@ -59,13 +80,12 @@ def _pair(first: Triple, second: Triple, top: float) -> Pair | None:
     products = u * v + b_size**2 + (abs(cubic[0]) * top + abs(quadratic[0])) * t_size
     if not products <= _MAX_CANCELLATION * np.abs(np.polyval(p, grid)).max():
         return None
-    return (
-        t[1],
-        *_weights(cubic, [np.convolve(t, _R), t, _R, _ONE]),
-        *_weights(np.polyadd(below, d), [cubic, t, _R, _ONE]),
-        *_weights(np.polysub(below, d), [cubic, t, _R, _ONE]),
-        quadratic[0],
-        quadratic[2],
+    return Pair(
+        float(t[1]),
+        _weights(cubic, [np.convolve(t, _R), t, _R, _ONE]),
+        _weights(np.polyadd(below, d), [cubic, t, _R, _ONE]),
+        _weights(np.polysub(below, d), [cubic, t, _R, _ONE]),
+        (float(quadratic[0]), float(quadratic[2])),
     )
 
 
@@ -78,10 +98,10 @@ def _square_root(p: Polynomial) -> tuple[Polynomial, Polynomial]:
     return s, (p - np.convolve(s, s))[len(s) :]
 
 
-def _weights(p: Polynomial, basis: list[Polynomial]) -> list[float]:
+def _weights(p: Polynomial, basis: list[Polynomial]) -> Weights:
     """p as a sum of `basis`, whose degrees fall by one from p's to zero."""
     weights = []
     for term in basis:
-        weights.append(p[0] / term[0])
+        weights.append(float(p[0] / term[0]))
         p = (p - weights[-1] * term)[1:]
-    return weights
+    return tuple(weights)

@@ -1,6 +1,5 @@
 """The CPU kernels' short cuts: two steps at once, and no restart where none is needed."""
 
-import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -8,7 +7,6 @@ from hypothesis import strategies as st
 
 import rgkernels
 from rgkernels.backends.cpu import plan
-from rgkernels.backends.cpu.pairs import pairs_of
 from rgkernels.core.iteration import DEFAULT_COEFFICIENTS, make_iteration
 from tests.accuracy import (
     assert_contract,
@@ -36,38 +34,6 @@ def quintic(peak, slope):
     stretch = 0.5545 / peak
     height = slope / DEFAULT_COEFFICIENTS[0]
     return slope, b * height * stretch**2, c * height * stretch**4
-
-
-@pytest.mark.parametrize("coefficients", [DEFAULT_COEFFICIENTS, "polar_express"], ids=str)
-def test_a_pair_is_the_polynomial_of_its_two_steps(coefficients):
-    schedule = iteration(coefficients, 6)
-    r = np.linspace(0, 1.4, 30)
-    for first, second, pair in zip(
-        schedule.steps, schedule.steps[1:], pairs_of(schedule), strict=False
-    ):
-        t = r * r + pair[0] * r
-        b = np.dot(pair[1:5], [t * r, t, r, r**0])
-        u, v = (b * b + np.dot(pair[i : i + 4], [b, t, r, r**0]) for i in (5, 9))
-        h = np.polyval(first[::-1], r)
-        expected = h * np.polyval(second[::-1], r * h * h)
-        np.testing.assert_allclose(
-            u * v + pair[13] * t + pair[14], expected, atol=1e-6
-        )  # float32 is coarser
-
-
-@pytest.mark.parametrize(
-    "step", [(1.5, -0.5, 0), (1.5, -0.5, 1e-9), (1, 0, 0), (0, 0, 0), (1e200, 5, 5)], ids=str
-)
-def test_steps_that_would_lose_accuracy_together_stay_apart(step):
-    assert not any(pairs_of(iteration(step)))
-
-
-@pytest.mark.parametrize("steps", range(12))
-@pytest.mark.parametrize("coefficients", [DEFAULT_COEFFICIENTS, (1.5, -0.5, 0.0)], ids=str)
-def test_every_plan_takes_every_step(coefficients, steps):
-    square, oblong, elongated, thin = plan.plans(iteration(coefficients, steps))
-    for factors in (square, oblong, elongated or oblong, thin):
-        assert sum(2 if factor.pair else 1 for factor in factors) == steps
 
 
 @settings(max_examples=25, derandomize=True, deadline=None)
