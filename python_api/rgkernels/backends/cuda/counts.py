@@ -14,9 +14,10 @@ from rgkernels.core.tables import Gpu, Table
 
 # About what Python takes to make a launch. A shorter kernel leaves the GPU waiting.
 _LAUNCH_SECONDS = 10e-6
-# What is assumed of the library: the efficiency of each of its tiles, and that of float32.
+# What is assumed of the library: the efficiency of each of its tiles, and how many operations of
+# the tensor cores take as long as one in float32.
 _LIBRARY_TILES = {128: 1.0, 64: 0.6}
-_FLOAT32_EFFICIENCY = 0.07
+_FLOAT32_COST = 14
 
 
 class Launch(NamedTuple):
@@ -82,7 +83,7 @@ def _in_tiles(family: Family, piles: Mapping[Shape, int], table: Table) -> Itera
 def _in_the_library(family: Family, piles: Mapping[Shape, int], table: Table) -> Iterator[Launch]:
     n, everyone, gpu = family.side, sum(piles.values()), table.gpu
     assert gpu is not None
-    word, rate = (4, _FLOAT32_EFFICIENCY) if n < MIN_FLOAT16_SIDE else (2, 1.0)
+    word, cost = (4, _FLOAT32_COST) if n < MIN_FLOAT16_SIDE else (2, 1)
 
     def product(batch: int, rows: int, cols: int, depth: int, entries: int) -> Launch:
         """In its best tile. The library cuts the long sums of a lone product."""
@@ -90,8 +91,8 @@ def _in_the_library(family: Family, piles: Mapping[Shape, int], table: Table) ->
         for tile, efficiency in _LIBRARY_TILES.items():
             blocks = batch * _round_up(rows, tile) * _round_up(cols, tile) // tile**2
             pieces = max(1, min(depth // 256, gpu.multiprocessors // blocks)) if batch == 1 else 1
-            operations = 2 * blocks * tile**2 * depth
-            ways.append(Launch(blocks * pieces, operations, word * entries, rate * efficiency))
+            operations = 2 * cost * blocks * tile**2 * depth
+            ways.append(Launch(blocks * pieces, operations, word * entries, efficiency))
         return min(ways, key=lambda way: way.seconds(gpu))
 
     for run in family.plan:
