@@ -12,17 +12,8 @@ from torch.nn.utils.parametrizations import weight_norm
 
 from rgkernels.optim import Muon, param_groups
 from tests.models.handwritten import Net
+from tests.models.test_reading import SMALL
 from tests.optim.stepping import every_method, params_of, run
-
-SMALL = {
-    "vocab_size": 50,
-    "hidden_size": 16,
-    "intermediate_size": 24,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 2,
-    "num_key_value_heads": 2,
-    "pad_token_id": 0,
-}
 
 
 def table(model, **arguments):
