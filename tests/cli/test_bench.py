@@ -4,14 +4,22 @@ import statistics
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 import rgkernels
 from rgkernels import optim
 from rgkernels.bench import machine, muon, peers, race
-from rgkernels.bench.contestants import Contestant, Entry, eager, ours
+from rgkernels.bench.contestants import Contestant, Entry, ours
 from rgkernels.bench.memory import peak_extra_bytes
 from rgkernels.bench.methods import METHODS, OPTIMIZERS
-from rgkernels.bench.workloads import WORKLOADS, Data, gram_operations, plain_operations, workload
+from rgkernels.bench.workloads import (
+    WORKLOADS,
+    Data,
+    gram_operations,
+    library_operations,
+    plain_operations,
+    workload,
+)
 from rgkernels.cli import bench
 from tests.accuracy import relative_error
 
@@ -25,7 +33,7 @@ measured_rate = machine.matmul_rate.__wrapped__
 @pytest.fixture
 def rates(monkeypatch):
     """Stands in for the measured matmul rates, so that no test depends on this machine's speed."""
-    rates = {torch.bfloat16: 2e15, torch.float32: 1e15}
+    rates = {torch.bfloat16: 2e15, torch.float16: 2e15, torch.float32: 1e15}
     for module in (machine, muon):
         monkeypatch.setattr(module, "matmul_rate", lambda device, dtype: rates[dtype])
     return rates
@@ -59,16 +67,29 @@ def test_operation_counts_follow_the_aspect_ratio():
     assert gram_operations([(10, 10), (10, 40)]) == (20 + 38) * 10**3
 
 
-def test_power_law_gradients_are_ill_conditioned():
-    def condition(gradients):
-        return torch.linalg.cond(Data(CPU, gradients=gradients).draw([(64, 256)])[1][0])
+def test_gradients_have_singular_values_that_fall_as_one_over_i():
+    _, gradients = Data(CPU).draw([(64, 256), (64, 256), (3, 50, 50), (70, 9)])
+    for gradient in gradients:
+        values = torch.linalg.svdvals(gradient)
+        expected = (1 / torch.arange(1, values.shape[-1] + 1)).expand_as(values)
+        torch.testing.assert_close(values, expected)
+    assert relative_error(*gradients[:2]) > 1
+    assert relative_error(gradients[2][0], gradients[2][0].T) > 1
 
-    assert condition("gaussian") < 4 < 100 < condition("power-law")
+
+def test_a_speed_up_lies_within_its_spread():
+    # Four of the five rounds have a ratio of 3.
+    result = race.compared([3, 3, 9, 9, 9], [1, 1, 3, 3, 1])
+    assert result["spread"][0] < result["ratio"] == 9 <= result["spread"][1]
+    for theirs, mine in torch.rand(50, 2, 4).tolist():
+        result = race.compared(theirs, mine)
+        assert result["ratio"] == pytest.approx(statistics.median(theirs) / statistics.median(mine))
+        assert result["spread"][0] <= result["ratio"] <= result["spread"][1]
 
 
 def three_steps(contestant, dtype=torch.float32):
     """Weights so large that the decay moves them as far as the steps do."""
-    shapes = [(48, 24), (48, 24), (2, 16, 40), (3, 600)]
+    shapes = [(48, 24), (48, 24), (2, 16, 40), (20, 20), (3, 600)]
     start, _ = Data(CPU).draw(shapes)
     weights = [10 * weight.to(dtype) for weight in start]
     grads = [torch.empty_like(weight) for weight in weights]
@@ -83,17 +104,48 @@ def three_steps(contestant, dtype=torch.float32):
 
 @pytest.mark.parametrize("name", list(peers.peers(CPU, compile=False)))
 def test_every_peer_does_the_same_work(name):
-    exact = three_steps(eager("Muon", torch.float64), torch.float64)
+    exact = three_steps(ours("Muon"), torch.float64)
     moves = three_steps(peers.peers(CPU, compile=False)[name])
-    # heavyball fixes its own coefficients, which leave other singular values.
-    assert max(map(relative_error, moves, exact)) < (0.3 if name == "heavyball" else 0.03)
+    # heavyball fixes its own coefficients, and bfloat16 is too short for the Gram form.
+    limit = {"heavyball": 0.3, "gram": 0.1, "gram-f32": 1e-3}.get(name, 0.03)
+    assert max(map(relative_error, moves, exact)) < limit
+
+
+@pytest.mark.parametrize("name", ["batched-f32", "gram-f32", "timm"])
+def test_peers_take_polar_express(name):
+    exact = three_steps(ours("Muon", "polar_express"), torch.float64)
+    moves = three_steps(peers.peers(CPU, False, "polar_express")[name])
+    assert max(map(relative_error, moves, exact)) < (0.06 if name == "timm" else 1e-3)
+
+
+def test_polar_express_is_measured_against_its_own_iteration(command):
+    report = command.json(f"bench {TINY} --polar-express --peers torch")
+    assert report["options"]["polar_express"]
+    (result,) = report["results"]
+    assert result["ours"]["error"] < 0.02
+    assert result["peers"]["torch"]["error"] < 0.06  # it keeps the default schedule
+
+
+@pytest.mark.parametrize(("cols", "cubes"), [(64, 60), (16, 30)])
+def test_the_gram_peer_restarts_once_and_leaves_squares_to_the_plain_form(cols, cubes):
+    entry = Entry(peers.peers(CPU, False)["gram"], *Data(CPU).draw([(16, cols), (cols, 16)]))
+    with FlopCounterMode(display=False) as counter:
+        entry.step()
+    assert counter.get_total_flops() == 2 * cubes * 16**3 == library_operations([(2, 16, cols)])
+
+
+def test_the_gram_peer_multiplies_in_float16_on_a_gpu():
+    found = {name: p.products for name, p in peers.peers(CUDA, True).items() if p.gram_form}
+    assert found["gram"] == found["gram-compiled"] == torch.float16
+    assert set(found.values()) == {torch.float16}
 
 
 @pytest.mark.slow
-def test_the_compiled_peer_does_the_same_work():
-    exact = three_steps(eager("Muon", torch.float64), torch.float64)
-    moves = three_steps(peers.peers(CPU, compile=True)["compiled"])
-    assert max(map(relative_error, moves, exact)) < 0.03
+@pytest.mark.parametrize(("name", "limit"), [("compiled", 0.03), ("gram-compiled-f32", 1e-3)])
+def test_the_compiled_peers_do_the_same_work(name, limit):
+    exact = three_steps(ours("Muon"), torch.float64)
+    moves = three_steps(peers.peers(CPU, compile=True)[name])
+    assert max(map(relative_error, moves, exact)) < limit
 
 
 def test_the_report_is_consistent(command, device):
@@ -144,7 +196,7 @@ def test_a_workload_may_follow_a_list_of_names(command, monkeypatch):
 
 
 def test_a_peer_that_fails_is_reported_and_the_rest_run(command, monkeypatch):
-    def broken(params):
+    def broken(*arguments):
         print("a peer's banner")
         raise ImportError("no module named quack\nand more")
 
@@ -159,7 +211,7 @@ def test_a_peer_that_fails_is_reported_and_the_rest_run(command, monkeypatch):
 def test_emulated_bfloat16_gives_way_to_float32(command, rates):
     rates[torch.bfloat16] = 1e3
     (result,) = command.json(f"bench {TINY}")["results"]
-    assert result["peers"].keys() == set(peers.FLOAT32_PEERS)
+    assert result["peers"].keys() == {"torch-f32", "batched-f32", "gram-f32"}
     assert result["left_out"]["torch"] > 100
     assert "no time for torch" in command(f"bench {TINY} --seconds 0.01")
 
@@ -223,7 +275,8 @@ def test_method_names_ignore_case_and_hyphens(command):
         ("gpt3", "no workload 'gpt3': choose from mlp3"),
         ("--method adam", "no method 'adam'"),
         ("--peers adam", "no peer 'adam'"),
-        ("--peers compiled", "needs --compile"),
+        ("--peers gram-compiled", "needs --compile"),
+        ("--method all --polar-express", "not for --method"),
         ("--method all --peers torch", "not allowed with"),
         ("--shapes 768", "'768' is not a shape"),
         ("--shapes 0x4", "'0x4' is not a shape"),

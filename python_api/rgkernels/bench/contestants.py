@@ -9,6 +9,7 @@ from torch.nn import Parameter
 
 from rgkernels import optim
 from rgkernels.bench.eager import Eager
+from rgkernels.core.iteration import DEFAULT_COEFFICIENTS, Coefficients, Iteration, make_iteration
 
 # Every contestant does this work: five steps, Nesterov momentum and decoupled decay.
 HYPERPARAMETERS: dict[str, Any] = {"lr": 1e-3, "weight_decay": 0.1, "momentum": 0.95}
@@ -23,6 +24,8 @@ class Contestant(NamedTuple):
     build: Callable[[list[Parameter]], Stepper]
     takes_stacks: bool = False  # if not, each matrix of a stack is a parameter of its own
     products: torch.dtype = torch.bfloat16  # the dtype of its matrix products
+    coefficients: Coefficients = DEFAULT_COEFFICIENTS
+    gram_form: bool = False
 
 
 class Entry:
@@ -50,17 +53,23 @@ class Entry:
             param.grad = grad
 
 
-def ours(method: str) -> Contestant:
+def five_steps(coefficients: Coefficients = DEFAULT_COEFFICIENTS) -> Iteration:
+    return make_iteration(coefficients, 5, 1e-7, "auto")
+
+
+def ours(method: str, coefficients: Coefficients = DEFAULT_COEFFICIENTS) -> Contestant:
+    options = {} if coefficients == DEFAULT_COEFFICIENTS else {"ns_coefficients": coefficients}
+
     def build(params: list[Parameter]) -> Stepper:
         groups = [
             {"params": alike, "batch_dims": ndim - 2}
             for ndim in (2, 3)
             if (alike := [param for param in params if param.ndim == ndim])
         ]
-        optimizer: Stepper = getattr(optim, method)(groups, **HYPERPARAMETERS)
+        optimizer: Stepper = getattr(optim, method)(groups, **HYPERPARAMETERS, **options)
         return optimizer
 
-    return Contestant(f"rgkernels.{method}", build, takes_stacks=True)
+    return Contestant(f"rgkernels.{method}", build, takes_stacks=True, coefficients=coefficients)
 
 
 def eager(method: str, products: torch.dtype, name: str | None = None) -> Contestant:

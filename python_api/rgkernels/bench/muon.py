@@ -1,26 +1,41 @@
 """Our Muon against its peers on one workload: time, memory and accuracy."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import cache
 from typing import Any
 
 import torch
 
-from rgkernels.bench.contestants import Contestant, Entry, eager, ours
+from rgkernels.bench.contestants import HYPERPARAMETERS, Contestant, Entry, five_steps, ours
+from rgkernels.bench.eager import newton_schulz, unit_gain
 from rgkernels.bench.machine import fastest_products, matmul_rate
 from rgkernels.bench.peers import TORCH
 from rgkernels.bench.race import MIN_ROUNDS, Race
-from rgkernels.bench.workloads import Data, Shape, gram_operations, plain_operations
+from rgkernels.bench.workloads import (
+    Data,
+    Shape,
+    exact_device,
+    gram_operations,
+    library_operations,
+    plain_operations,
+)
+from rgkernels.core.iteration import DEFAULT_COEFFICIENTS, Coefficients
 
 # The share of a workload's time that goes to timed rounds. The rest is for first steps and errors.
 _TIMED = 0.65
 
 
 def against_peers(
-    shapes: Sequence[Shape], data: Data, peers: Sequence[Contestant], seconds: float, trim: bool
+    shapes: Sequence[Shape],
+    data: Data,
+    peers: Sequence[Contestant],
+    seconds: float,
+    trim: bool,
+    coefficients: Coefficients = DEFAULT_COEFFICIENTS,
 ) -> dict[str, Any]:
     """Take about `seconds`. With `trim`, leave out the peers that would take longer."""
     left_out = _too_slow(shapes, data.device, peers, _TIMED * seconds) if trim else {}
-    field = [ours("Muon"), *(peer for peer in peers if peer.name not in left_out)]
+    field = [ours("Muon", coefficients), *(peer for peer in peers if peer.name not in left_out)]
     race = Race(field, shapes, data).run(_TIMED * seconds)
     results = race.results()
     fastest = min(results.keys() - {race.ours}, key=lambda n: results[n]["ratio"], default=None)
@@ -50,16 +65,22 @@ def polar_errors(
     """Each one's worst relative distance from a float64 step, over one matrix of each shape."""
     _, gradients = data.draw(list(dict.fromkeys(shape[-2:] for shape in shapes)))
 
-    def moves(contestant: Contestant, dtype: torch.dtype) -> list[torch.Tensor]:
-        weights = [torch.zeros_like(gradient, dtype=dtype) for gradient in gradients]
-        Entry(contestant, weights, [gradient.to(dtype, copy=True) for gradient in gradients]).step()
-        return weights
+    def errors(contestant: Contestant) -> Iterator[float]:
+        moves = [torch.zeros_like(gradient) for gradient in gradients]
+        Entry(contestant, moves, [gradient.clone() for gradient in gradients]).step()
+        for move, expected in zip(moves, exact_moves(contestant.coefficients), strict=True):
+            yield float((move.to(expected.device) - expected).norm() / expected.norm())
 
-    exact = moves(eager("Muon", torch.float64), torch.float64)
-    return [
-        max(float((move - e).norm() / e.norm()) for move, e in zip(result, exact, strict=True))
-        for result in (moves(contestant, data.dtype) for contestant in contestants)
-    ]
+    @cache
+    def exact_moves(coefficients: Coefficients) -> list[torch.Tensor]:
+        steps, margin = five_steps(coefficients)[:2]
+        return [
+            newton_schulz(gradient.to(exact_device(data.device)), torch.float64, steps, margin)
+            * (-HYPERPARAMETERS["lr"] * unit_gain("Muon", *gradient.shape))
+            for gradient in gradients
+        ]
+
+    return [max(errors(contestant)) for contestant in contestants]
 
 
 def _too_slow(
@@ -69,7 +90,11 @@ def _too_slow(
 
     Emulated bfloat16 can take minutes a step. The peer that promises most always runs.
     """
-    estimates = {p.name: plain_operations(shapes) / matmul_rate(device, p.products) for p in peers}
+    estimates = {
+        peer.name: (library_operations if peer.gram_form else plain_operations)(shapes)
+        / matmul_rate(device, peer.products)
+        for peer in peers
+    }
     left_out = {}
     for place, name in enumerate(sorted(estimates, key=estimates.__getitem__)):
         seconds -= MIN_ROUNDS * estimates[name]

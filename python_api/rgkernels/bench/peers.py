@@ -1,21 +1,29 @@
 """Other implementations of Muon, each set to do our work as fast as it can."""
 
-from collections import defaultdict
-from collections.abc import Callable
 from functools import partial
 from importlib import metadata
+from itertools import product
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.nn import Parameter
 
-from rgkernels.bench.contestants import HYPERPARAMETERS, Contestant, eager
-from rgkernels.bench.eager import FIVE_STEPS, newton_schulz, unit_gain
+from rgkernels.bench.batched import Batched, gram_newton_schulz
+from rgkernels.bench.contestants import HYPERPARAMETERS, Contestant, eager, five_steps
+from rgkernels.bench.eager import newton_schulz, unit_gain
+from rgkernels.core.iteration import DEFAULT_COEFFICIENTS, Coefficients
 
 TORCH = "torch"
-FLOAT32_PEERS = ("torch-f32", "batched-f32")
-PACKAGES = ("timm", "muon-optimizer", "heavyball", "emerging-optimizers", "gram-newton-schulz")
+# The plain iteration in float32, for devices that only emulate bfloat16.
+STAND_INS = ("torch-f32", "batched-f32", "compiled-f32")
+PACKAGES = (
+    "timm",
+    "muon-optimizer",
+    "heavyball",
+    "emerging-optimizers",
+    "dion",
+    "gram-newton-schulz",
+)
 
 
 def installed_version(package: str) -> str | None:
@@ -25,75 +33,75 @@ def installed_version(package: str) -> str | None:
         return None
 
 
-def peers(device: torch.device, compile: bool) -> dict[str, Contestant]:
-    """Every peer that can run on `device`. Without `compile`, none calls `torch.compile`."""
+def peers(
+    device: torch.device, compile: bool, coefficients: Coefficients = DEFAULT_COEFFICIENTS
+) -> dict[str, Contestant]:
+    """Every peer that can run on `device`. Without `compile`, none calls `torch.compile`.
+
+    One that cannot take the `coefficients` keeps its own, which cost it the same.
+    """
     found = [
         Contestant(TORCH, lambda params: torch.optim.Muon(params, **HYPERPARAMETERS)),
-        Contestant("batched", partial(_Batched, torch.bfloat16, False), takes_stacks=True),
         eager("Muon", torch.float32, "torch-f32"),
-        Contestant("batched-f32", partial(_Batched, torch.float32, False), True, torch.float32),
+        *_batched_peers(device, compile, coefficients),
+        *_packaged_peers(device, compile, coefficients),
     ]
-    if compile:
-        # Each shape is one more compilation, and past this limit the rest would run eagerly.
-        torch._dynamo.config.recompile_limit = 256
-        found.append(Contestant("compiled", partial(_Batched, torch.bfloat16, True), True))
-    packaged = [
-        Contestant("timm", _timm),
-        Contestant("muon-optimizer", _muon_optimizer, takes_stacks=True),
-        Contestant("heavyball", partial(_heavyball, compile)),
-        Contestant("emerging-optimizers", partial(_emerging, False)),
-    ]
-    if device.type == "cuda":
-        packaged.append(Contestant("emerging-optimizers+syrk", partial(_emerging, True)))
-    if device.type == "cuda" and compile:  # it has no eager mode
-        packaged.append(Contestant("gram-newton-schulz", _gram_newton_schulz, takes_stacks=True))
-    found += [peer for peer in packaged if installed_version(peer.name.partition("+")[0])]
     return {peer.name: peer for peer in found}
 
 
-class _Batched:
-    """torch.optim.Muon's step with matrices stacked by shape and `_foreach` updates."""
-
-    def __init__(self, products: torch.dtype, compile: bool, params: list[Parameter]) -> None:
-        self._products = products
-        self._update: Callable[..., None] = _batched_update
-        if compile:
-            self._update = torch.compile(_batched_update, dynamic=False, fullgraph=True)
-        self._alike = defaultdict(list)
-        for param in params:
-            self._alike[param.shape].append(param)
-        self._buffers: dict[torch.Size, list[Tensor]] = {}
-
-    @torch.no_grad()
-    def step(self) -> None:
-        for shape, params in self._alike.items():
-            if shape not in self._buffers:
-                self._buffers[shape] = [torch.zeros_like(param) for param in params]
-            grads = [param.grad for param in params]
-            self._update(params, grads, self._buffers[shape], self._products)
-
-
-def _batched_update(
-    params: list[Tensor], grads: list[Tensor], buffers: list[Tensor], products: torch.dtype
-) -> None:
-    lr, momentum = HYPERPARAMETERS["lr"], HYPERPARAMETERS["momentum"]
-    shape = params[0].shape
-    torch._foreach_lerp_(buffers, grads, 1 - momentum)
-    stack = torch.stack(torch._foreach_lerp(grads, buffers, momentum))
-    stack = newton_schulz(stack.view(-1, *shape[-2:]), products).unflatten(0, stack.shape[:-2])
-    if stack.is_cuda:  # `_foreach` is one launch only where dtypes and strides agree
-        stack = stack.to(params[0].dtype, memory_format=torch.contiguous_format)
-    torch._foreach_mul_(params, 1 - lr * HYPERPARAMETERS["weight_decay"])
-    torch._foreach_add_(params, stack.unbind(), alpha=-lr * unit_gain("Muon", *shape[-2:]))
+def _batched_peers(
+    device: torch.device, compile: bool, coefficients: Coefficients
+) -> list[Contestant]:
+    found = []
+    for compiled, gram, wide in product((False, True)[: 1 + compile], *[(False, True)] * 2):
+        gram_on_gpu = gram and device.type != "cpu"
+        if gram_on_gpu and wide:
+            continue
+        products = torch.float32 if wide else torch.float16 if gram_on_gpu else torch.bfloat16
+        form = ["gram"] * gram + ["compiled"] * compiled or ["batched"]
+        build = partial(
+            Batched,
+            polar=gram_newton_schulz if gram else newton_schulz,
+            products=products,
+            iteration=five_steps(coefficients),
+            compile=compiled,
+        )
+        name = "-".join(form + ["f32"] * wide)
+        found.append(Contestant(name, build, True, products, coefficients, gram))
+    return found
 
 
-def _timm(params: list[Parameter]) -> Any:
+def _packaged_peers(
+    device: torch.device, compile: bool, coefficients: Coefficients
+) -> list[Contestant]:
+    def taking(name: str, build: Any, *arguments: Any, **fields: Any) -> Contestant:
+        build = partial(build, *arguments, coefficients)
+        return Contestant(name, build, coefficients=coefficients, **fields)
+
+    found = [
+        taking("timm", _timm),
+        Contestant("muon-optimizer", _muon_optimizer, takes_stacks=True),
+        Contestant("heavyball", partial(_heavyball, compile)),
+        taking("emerging-optimizers", _emerging, False),
+    ]
+    if compile:  # it has no eager mode
+        found.append(taking("dion", dion_muon, takes_stacks=True))
+    if device.type == "cuda":
+        found.append(taking("emerging-optimizers+syrk", _emerging, True))
+    if device.type == "cuda" and compile:  # nor has this
+        fields = {"takes_stacks": True, "products": torch.float16, "gram_form": True}
+        found.append(taking("gram-newton-schulz", _gram_newton_schulz, **fields))
+    return [peer for peer in found if installed_version(peer.name.partition("+")[0])]
+
+
+def _timm(coefficients: Coefficients, params: list[Parameter]) -> Any:
     from timm.optim import Muon
 
     return Muon(
         [{"params": params, "use_muon": True}],  # or it gives thin matrices to AdamW
         nesterov=True,
-        ns_coefficients="original",
+        ns_coefficients=list(five_steps(coefficients).steps),
+        safety_factor=five_steps(coefficients).margin,
         adjust_lr_fn="original",
         **HYPERPARAMETERS,
     )
@@ -113,26 +121,42 @@ def _heavyball(compile: bool, params: list[Parameter]) -> Any:
     return heavyball.Muon(params, betas=(options.pop("momentum"), 0.99), **options)
 
 
-def _emerging(use_syrk: bool, params: list[Parameter]) -> Any:
+def _emerging(use_syrk: bool, coefficients: Coefficients, params: list[Parameter]) -> Any:
     from emerging_optimizers.orthogonalized_optimizers import Muon
 
     return Muon(
         params,
         nesterov=True,
-        coefficient_type="simple",
+        coefficient_type=coefficients if isinstance(coefficients, str) else "simple",
         scale_mode="shape_scaling",
         use_syrk=use_syrk,
         **HYPERPARAMETERS,
     )
 
 
-def _gram_newton_schulz(params: list[Parameter]) -> Any:
+def dion_muon(coefficients: Coefficients, params: list[Parameter], mesh: Any = None) -> Any:
+    """Its five steps are Polar Express or a schedule of its own. `mesh` may be a process group."""
+    from dion import Muon
+
+    options = dict(HYPERPARAMETERS)
+    return Muon(
+        params,
+        distributed_mesh=mesh,
+        mu=options.pop("momentum"),
+        nesterov=True,
+        use_triton=params[0].is_cuda,
+        use_polar_express=coefficients == "polar_express",
+        **options,
+    )
+
+
+def _gram_newton_schulz(coefficients: Coefficients, params: list[Parameter]) -> Any:
     from gram_newton_schulz import Muon
 
     return Muon(
         params,
         adjust_lr=lambda lr, shape: lr * unit_gain("Muon", *shape[-2:]),
-        ns_coefficients=list(FIVE_STEPS),
+        ns_coefficients=list(five_steps(coefficients).steps),
         ns_use_kernels=installed_version("quack-kernels") is not None,
         gram_newton_schulz_restart_iterations=[2],
         **HYPERPARAMETERS,

@@ -3,7 +3,7 @@
 import random
 import statistics
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,6 +15,36 @@ from rgkernels.bench.memory import peak_extra_bytes
 from rgkernels.bench.workloads import Data, Shape
 
 MIN_ROUNDS, MAX_ROUNDS = 3, 40
+
+
+def turns(names: Collection[str], seconds: float) -> Iterator[list[str]]:
+    """Rounds for about `seconds`. Each has a new order, so that no one always follows the
+    contestant that leaves the caches or the clock rate in the worst state."""
+    shuffler = random.Random(0)
+    start = time.perf_counter()
+    for rounds in range(1, MAX_ROUNDS + 1):
+        yield shuffler.sample(list(names), len(names))
+        elapsed = time.perf_counter() - start
+        if rounds >= MIN_ROUNDS and elapsed * (rounds + 1) / rounds > seconds:
+            return
+
+
+def compared(theirs: Sequence[float], ours: Sequence[float]) -> dict[str, Any]:
+    """`ratio` is their median time over ours. `spread` runs from their lower quartile over our
+    upper one to their upper quartile over our lower one, so it always holds the ratio."""
+    (low, median, high), (our_low, our_median, our_high) = (
+        statistics.quantiles(seconds, method="inclusive") for seconds in (theirs, ours)
+    )
+    return {
+        "median_ms": 1e3 * median,
+        "ratio": median / our_median,
+        "spread": [low / our_high, high / our_low],
+        "steps_ms": [1e3 * seconds for seconds in theirs],
+    }
+
+
+def one_line(error: BaseException) -> str:
+    return f"{type(error).__name__}: {str(error).strip()}".splitlines()[0]
 
 
 class Race:
@@ -35,38 +65,23 @@ class Race:
                 self._entries[contestant.name] = Entry(contestant, weights, self._grads)
                 self._seconds[contestant.name] = [self._time(contestant.name)]
                 # A GPU peer may compile again, or record a graph, in the steps that follow.
-                for _ in range(2 if self._device.type == "cuda" else 0):
+                for _ in range(0 if self._device.type == "cpu" else 2):
                     self._time(contestant.name)
 
     def run(self, seconds: float) -> "Race":
-        """Time rounds for about `seconds`. Each has a new order, so that no one always follows
-        the contestant that leaves the caches or the clock rate in the worst state."""
-        shuffler = random.Random(0)
-        start = time.perf_counter()
-        for rounds in range(1, MAX_ROUNDS + 1):
-            for name in shuffler.sample(list(self._entries), len(self._entries)):
+        """Time rounds for about `seconds`."""
+        for order in turns(self._entries, seconds):
+            for name in order:
                 with self._guard(name):
                     self._seconds[name].append(self._time(name))
-            elapsed = time.perf_counter() - start
-            if rounds >= MIN_ROUNDS and elapsed * (rounds + 1) / rounds > seconds:
-                break
         return self
 
     def results(self) -> dict[str, dict[str, Any]]:
-        """Each finisher's times. `ratio` is its median over ours, and `spread` the quartiles of
-        that ratio from round to round."""
-        ours = self._seconds[self.ours][1:]
-        results = {}
-        for name, (first, *rounds) in self._seconds.items():
-            ratios = [theirs / mine for theirs, mine in zip(rounds, ours, strict=True)]
-            results[name] = {
-                "median_ms": 1e3 * statistics.median(rounds),
-                "ratio": statistics.median(rounds) / statistics.median(ours),
-                "spread": statistics.quantiles(ratios, method="inclusive")[::2],
-                "first_step_ms": 1e3 * first,
-                "steps_ms": [1e3 * seconds for seconds in rounds],
-            }
-        return results
+        """Each finisher's times, compared with ours."""
+        return {
+            name: compared(rounds, self._seconds[self.ours][1:]) | {"first_step_ms": 1e3 * first}
+            for name, (first, *rounds) in self._seconds.items()
+        }
 
     def peak_extra_mb(self, name: str) -> float | None:
         peak = peak_extra_bytes(self._ready(name).step, self._device)
@@ -88,6 +103,6 @@ class Race:
         except Exception as error:
             if name == self.ours:
                 raise
-            self.failures[name] = f"{type(error).__name__}: {error}".splitlines()[0]
+            self.failures[name] = one_line(error)
             self._entries.pop(name, None)
             self._seconds.pop(name, None)

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ Shape = tuple[int, ...]
 
 CPU_WORKLOADS = ("mlp3", "small", "vit", "resnet18", "gpt2", "nanochat-d12")
 WORKLOADS = (*CPU_WORKLOADS, "llama-1b", "moe")
-GRADIENTS = ("gaussian", "power-law")
+GRADIENTS = ("power-law", "gaussian")
 
 
 def default_workloads(device: torch.device) -> tuple[str, ...]:
@@ -71,9 +72,51 @@ def gram_operations(shapes: Sequence[Shape]) -> int:
     return _operations(shapes, 6, 14)
 
 
+def library_operations(shapes: Sequence[Shape]) -> int:
+    """Operations in five steps of the Gram form with one restart, on full products."""
+    return min(_operations(shapes, 8, 28), plain_operations(shapes))
+
+
 def _operations(shapes: Sequence[Shape], oblong: int, square: int) -> int:
     sides = [(math.prod(shape[:-2]), *sorted(shape[-2:])) for shape in shapes]
     return sum(count * n * n * (oblong * m + square * n) for count, n, m in sides)
+
+
+def exact_device(device: torch.device) -> torch.device:
+    """Where to factorise, and to compute in float64. Apple's GPUs can do neither."""
+    return torch.device("cpu") if device.type == "mps" else device
+
+
+class Sampler:
+    """Random float32 matrices on a device, in the same order for every sampler."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._generator = torch.Generator(device).manual_seed(0)
+        self._basis = cache(self._new_basis)
+
+    def gaussian(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._generator, device=self.device)
+
+    def with_singular_values(self, values: Tensor, rows: int, cols: int) -> Tensor:
+        """Matrices of one shape share their singular vectors, but pair them differently."""
+        left = self._basis("left", rows, len(values))[:, self._order(len(values))]
+        right = self._basis("right", cols, len(values))[:, self._order(len(values))]
+        return (left * values) @ right.T
+
+    def power_law(self, *shape: int) -> Tensor:
+        """The i-th singular value of each matrix is 1/i: ill-conditioned, as real gradients are."""
+        *stack, rows, cols = shape
+        values = 1 / torch.arange(1, min(rows, cols) + 1, device=self.device)
+        matrices = [self.with_singular_values(values, rows, cols) for _ in range(math.prod(stack))]
+        return torch.stack(matrices).view(shape)
+
+    def _order(self, size: int) -> Tensor:
+        return self.gaussian(size).argsort()
+
+    def _new_basis(self, side: str, size: int, rank: int) -> Tensor:
+        columns = self.gaussian(size, rank).to(exact_device(self.device))
+        return torch.linalg.qr(columns).Q.to(self.device)
 
 
 @dataclass(frozen=True)
@@ -82,23 +125,11 @@ class Data:
 
     device: torch.device
     dtype: torch.dtype = torch.float32
-    gradients: str = "gaussian"
+    gradients: str = GRADIENTS[0]
 
     def draw(self, shapes: Sequence[Shape]) -> tuple[list[Tensor], list[Tensor]]:
         """Weights and gradients, the same on every call."""
-        generator = torch.Generator(self.device).manual_seed(0)
-
-        def gaussian(*shape: int) -> Tensor:
-            return torch.randn(shape, generator=generator, device=self.device)
-
-        def gradient(shape: Shape) -> Tensor:
-            if self.gradients == "gaussian":
-                return gaussian(*shape)
-            # The k-th singular value falls about as 1/k: ill-conditioned, as real gradients are.
-            *stack, rows, cols = shape
-            rank = min(rows, cols)
-            spectrum = 1 / torch.arange(1, rank + 1, device=self.device)
-            return (gaussian(*stack, rows, rank) * spectrum) @ gaussian(*stack, rank, cols)
-
-        weights = [gaussian(*shape).mul_(shape[-1] ** -0.5).to(self.dtype) for shape in shapes]
-        return weights, [gradient(shape).to(self.dtype) for shape in shapes]
+        sampler = Sampler(self.device)
+        gradient = sampler.gaussian if self.gradients == "gaussian" else sampler.power_law
+        weights = [sampler.gaussian(*s).mul_(s[-1] ** -0.5).to(self.dtype) for s in shapes]
+        return weights, [gradient(*shape).to(self.dtype) for shape in shapes]

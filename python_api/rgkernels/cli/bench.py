@@ -15,7 +15,7 @@ from rgkernels.bench import machine
 from rgkernels.bench.contestants import Contestant
 from rgkernels.bench.methods import METHODS, against_baselines
 from rgkernels.bench.muon import against_peers
-from rgkernels.bench.peers import FLOAT32_PEERS, peers
+from rgkernels.bench.peers import STAND_INS, peers
 from rgkernels.bench.workloads import (
     GRADIENTS,
     WORKLOADS,
@@ -29,6 +29,7 @@ from rgkernels.bench.workloads import (
 from rgkernels.cli.bench_tables import show_methods, show_peers
 from rgkernels.cli.output import say
 from rgkernels.cli.shapes import add_shape_arguments, users_layers
+from rgkernels.core.iteration import DEFAULT_COEFFICIENTS, Coefficients
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,24 +46,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--peers",
         nargs="+",
         metavar="NAME",
-        help="run these however long they take: all, or any of torch, batched, torch-f32, "
-        "batched-f32, compiled and the installed packages",
+        help="run these however long they take: all, or any of torch, batched, gram, "
+        "compiled, gram-compiled, those with -f32, and the installed packages",
     )
     add("--device", default="cpu", help="cpu (the default), cuda or cuda:N")
     add("--dtype", default="float32", choices=("float32", "bfloat16", "float16", "float64"))
     add("--threads", type=int, help="CPU threads for every contestant (default: torch's)")
     add(
         "--gradients",
-        default="gaussian",
+        default=GRADIENTS[0],
         choices=GRADIENTS,
-        help="power-law gradients are ill-conditioned like real ones: a harder test of accuracy",
+        help="singular values that fall as 1/i, as real ones do (the default), or Gaussian entries",
     )
+    add("--polar-express", action="store_true", help="for every contestant that can take it")
     add(
         "--compile",
         action=argparse.BooleanOptionalAction,
         help="let peers use torch.compile, which takes minutes (default: on a GPU)",
     )
-    add("--seconds", type=float, default=30.0, help="the time to aim for in all (default: 30)")
+    add("--seconds", type=float, default=40.0, help="the time to aim for in all (default: 40)")
     add("--json", action="store_true", help="print every measurement, with versions and hardware")
     add_shape_arguments(parser)
 
@@ -72,6 +74,8 @@ def run(args: argparse.Namespace) -> None:
     for names in (args.method or [], args.peers or []):  # as in `--method all mlp3`
         args.workloads = [*args.workloads, *(name for name in names[1:] if name in WORKLOADS)]
         names[1:] = [name for name in names[1:] if name not in WORKLOADS]
+    if args.method and args.polar_express:
+        raise ValueError("--polar-express is for Muon and its peers, not for --method")
     if not 0 < args.seconds < math.inf:
         raise ValueError(f"--seconds must be positive, not {args.seconds}")
     if args.threads is not None:
@@ -95,9 +99,15 @@ def _measure(args: argparse.Namespace, data: Data) -> dict[str, Any]:
     report = {
         "versions": machine.versions(),
         "hardware": machine.describe(device),
-        "options": {"dtype": args.dtype, "gradients": args.gradients, "compile": compile},
+        "options": {
+            "dtype": args.dtype,
+            "gradients": args.gradients,
+            "compile": compile,
+            "polar_express": args.polar_express,
+        },
     }
-    field = [] if methods else _peers(args.peers, device, compile)
+    coefficients = "polar_express" if args.polar_express else DEFAULT_COEFFICIENTS
+    field = [] if methods else _peers(args.peers, device, compile, coefficients)
     # Large workloads get more of the time, but not so much that small ones are noisy.
     shares = {name: math.sqrt(plain_operations(shapes)) for name, shapes in workloads.items()}
     results = []
@@ -108,7 +118,7 @@ def _measure(args: argparse.Namespace, data: Data) -> dict[str, Any]:
             if method:
                 result = against_baselines(method, shapes, data, seconds / len(methods))
             else:
-                result = against_peers(shapes, data, field, seconds, trim=not args.peers)
+                result = against_peers(shapes, data, field, seconds, not args.peers, coefficients)
             results.append({"workload": name, "shapes": shape_counts(shapes), **result})
     rates = {
         name: machine.matmul_rate(device, getattr(torch, name)) / 1e9
@@ -148,15 +158,17 @@ def _workloads(args: argparse.Namespace, device: torch.device) -> dict[str, list
     return workloads
 
 
-def _peers(requested: list[str] | None, device: torch.device, compile: bool) -> list[Contestant]:
-    available = peers(device, compile)
+def _peers(
+    requested: list[str] | None, device: torch.device, compile: bool, coefficients: Coefficients
+) -> list[Contestant]:
+    available = peers(device, compile, coefficients)
     if requested:
-        if "compiled" in requested and not compile:
-            raise ValueError("the peer 'compiled' needs --compile")
+        if compiled := set(requested) & (peers(device, True).keys() - available.keys()):
+            raise ValueError(f"the peer {min(compiled)!r} needs --compile")
         return [available[name] for name in _choose("peer", requested, list(available))]
-    # Where bfloat16 is clearly faster, a float32 step cannot be the fastest peer.
+    # Where bfloat16 is clearly faster, the same step in float32 cannot be the fastest peer.
     rates = [machine.matmul_rate(device, dtype) for dtype in (torch.bfloat16, torch.float32)]
-    beaten = FLOAT32_PEERS if rates[0] > 1.5 * rates[1] else ()
+    beaten = STAND_INS if rates[0] > 1.5 * rates[1] else ()
     return [peer for name, peer in available.items() if name not in beaten]
 
 

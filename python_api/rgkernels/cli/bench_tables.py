@@ -7,6 +7,7 @@ from rgkernels.bench.peers import TORCH
 from rgkernels.cli.output import say, show_table
 
 Record = dict[str, Any]
+_SPREAD = "Spread: the same at quartiles."
 
 
 def show_peers(report: Record) -> None:
@@ -23,7 +24,7 @@ def show_peers(report: Record) -> None:
     show_table("Costs and accuracy", headers, map(_cost_row, results))
 
     rate = max(report["matmul_gflops"].values())
-    say("Speed-up: the fastest peer's median over ours. Spread: quartiles over rounds.")
+    say(f"Speed-up: the fastest peer's median over ours. {_SPREAD}")
     say("Error: the worst relative distance from the same step in float64.")
     say(
         "Matmul share: the Gram form's operations (one restart, symmetric products halved) per "
@@ -55,7 +56,7 @@ def show_methods(report: Record) -> None:
     if len(by_workload) > 1:
         means = [[name, f"{mean:.2f}x"] for name, mean in report["geometric_mean"].items()]
         show_table("Geometric means", ["", "speed-up"], means)
-    say("Speed-up: the baseline's median over ours. Spread: its quartiles over rounds.")
+    say(f"Speed-up: the baseline's median over ours. {_SPREAD}")
     say("x Muon: our median over that of our own Muon, in the same rounds.")
     _show_failures(report["results"])
 
@@ -69,7 +70,8 @@ def _show_setting(report: Record) -> None:
     )
     say(
         f"{hardware['name']}, threads: {hardware['threads']}; "
-        f"{options['dtype']} weights, {options['gradients']} gradients\n"
+        f"{options['dtype']} weights, {options['gradients']} gradients"
+        f"{', Polar Express' * options['polar_express']}\n"
     )
 
 

@@ -88,7 +88,7 @@ def _compare(layers: dict[str, Shape], rules: list[str]) -> None:
 
 def _measure(layers: dict[str, Shape]) -> None:
     shapes = list(dict.fromkeys(shape[-2:] for shape in layers.values()))
-    _, momenta = Data(torch.device("cpu")).draw(shapes)
+    _, momenta = Data(torch.device("cpu"), gradients="gaussian").draw(shapes)
     expected = [m**0.5 + n**0.5 for m, n in shapes]
     columns = []
     for precision in ("exact", "auto"):
