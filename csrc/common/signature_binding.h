@@ -9,7 +9,7 @@
 namespace rg::signatures {
 
 // Classes and methods of torch, which are held for good.
-inline py::handle tensor_type, parameter_type, storage_of, offset_of, bytes_of;
+inline py::handle tensor_type, parameter_type, storage_of, offset_of, bytes_of, is_negated;
 
 inline py::object call(py::handle method, py::handle self) {
   auto result = py::reinterpret_steal<py::object>(PyObject_CallOneArg(method.ptr(), self.ptr()));
@@ -24,6 +24,7 @@ class Signature {
     if (object.is_none()) return append({-1});
     const py::handle type = py::type::handle_of(object);
     if (!type.is(tensor_type) && !type.is(parameter_type)) return false;
+    if (call(is_negated, object).ptr() == Py_True) return false;
     dlpack::Tensor tensor;
     if (dlpack::exchange->describe(object.ptr(), &tensor)) {  // it is sparse, nested or on "meta"
       PyErr_Clear();
@@ -79,6 +80,7 @@ inline void define(py::module_& module) {
   parameter_type = keep(torch.attr("nn").attr("Parameter"));
   storage_of = keep(tensor_type.attr("untyped_storage"));
   offset_of = keep(tensor_type.attr("storage_offset"));
+  is_negated = keep(tensor_type.attr("is_neg"));
   bytes_of = keep(torch.attr("UntypedStorage").attr("nbytes"));
   static PyMethodDef functions[] = {
       {"signature_of", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(signature_of)),

@@ -9,7 +9,7 @@ import torch
 import rgkernels
 from rgkernels.backends import cuda, fallback, staged
 from rgkernels.backends.cuda import runtime, workspace
-from rgkernels.backends.fallback.rounding import stream_key
+from rgkernels.core.random_bits import stream_key
 from tests.ops.slots import METHODS, copy_slot, dyadic, make_settings, make_slot, tensors_of
 from tests.ops.test_stages import assert_stage_matches_float64
 

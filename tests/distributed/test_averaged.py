@@ -8,16 +8,21 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import rgkernels
 from rgkernels import optim
 from rgkernels.backends import cpu
+from rgkernels.distributed import link
+from rgkernels.distributed.link import Link
 from rgkernels.optim import reference
+from tests.accuracy import relative_error
 from tests.distributed import models
 from tests.distributed.models import NINE, assert_same, assert_same_run, feed, optimizer, slow, zoo
+from tests.optim.own_methods import Damped, unfused
 
 OPTIONS = {
     "Muon": {"cautious_weight_decay": True},
@@ -189,7 +194,7 @@ def _reference(group):
 
     params, traffic = run(reference.MuonWithAuxAdam)
     assert_same(params, run(reference.SingleDeviceMuonWithAuxAdam)[0])
-    assert traffic.sent + traffic.received > 3 * 4 * (18 * 12 + 12 * 12)
+    assert traffic.sent + traffic.received >= 3 * 4 * (18 * 12 + 12 * 12)  # owners send to all
 
 
 def test_the_reference_preset_shares_its_work_over_the_default_group(on_ranks):
@@ -235,3 +240,126 @@ def test_a_bucket_of_shards_travels_in_one_collective_each_way(on_ranks):
 
 def test_experts_that_are_whole_where_they_are_do_not_travel(on_ranks):
     assert on_ranks(2, _collectives, [((5, 8, 8), {"batch_dims": 1})]) == [0, 0]
+
+
+def _own_method(group, mode):
+    spread = under_ddp(group) if mode == "ddp" else under_fsdp(models.mesh_of(group))
+    for method in (Damped, unfused(optim.EF21MuonSign), unfused(optim.NorMuon)):
+        with mock.patch.object(optim, "Own", method, create=True):
+            compare("Own", spread, torch.float64, tolerance=1e-10)
+    with pytest.raises(ValueError, match="direction of its own"):
+        Damped(zoo()[:1], process_group=group, gradients="local")
+
+
+@pytest.mark.parametrize("mode", ["ddp", "fsdp"])
+def test_a_method_of_ones_own_takes_the_single_process_step(on_ranks, mode):
+    on_ranks(3, _own_method, mode)
+
+
+def _in_float16(group):
+    """Each parameter at a scale of its own, and with empty shards."""
+    kinds = [
+        ((70, 90), {}),
+        ((2, 9), {}),
+        ((66, 64), {"transposed": True}),
+        ((12, 10), {"split": 2}),
+    ]
+    sent = []
+    swap = Link.swap
+
+    def spy(self, outgoing, incoming):
+        sent.extend((t.shape[1], t.dtype) for tensors in outgoing for t in tensors)
+        return swap(self, outgoing, incoming)
+
+    for name, scale in (("Muon", 1e-12), ("NorMuon", 1e30), ("Muon", 1.0)):
+        alone, params = zoo(kinds=kinds), models.sharded(zoo(kinds=kinds), models.mesh_of(group))
+        for some in (alone, params):
+            opt = optimizer(
+                name, some, kinds, precision="float16", eps=0.0, lr=1.0, weight_decay=1.0
+            )
+            for param in some:
+                param.grad = models.placed_like(models.gradient(param, 0) * scale, param)
+            with mock.patch.object(Link, "swap", spy):
+                opt.step()
+        for param, expected in zip(params, alone, strict=True):
+            assert relative_error(models.whole(param), expected) < 0.01
+    assert set(sent) == {(10, torch.float32), *((cols, torch.float16) for cols in (90, 9, 64))}
+
+
+def test_shards_travel_in_float16_to_an_engine_that_rounds_them_so(on_ranks):
+    on_ranks(3, _in_float16)
+
+
+def _rounded_and_narrow(group):
+    spread = under_fsdp(models.mesh_of(group))
+    compare("Muon", spread, torch.bfloat16, kinds=[((37,), {"use_muon": False})], lr=0.1)
+    compare("Muon", spread, tolerance=1e-6, momentum_dtype=torch.bfloat16)
+    with rgkernels.checking_steps():
+        params = compare("NorMuon", spread, tolerance=1e-6)
+    for opt in (optimizer("Muon", params), optimizer("Muon", zoo())):
+        with pytest.raises(RuntimeError, match="DDP or FSDP2"), opt.in_backward():
+            pass
+
+
+def test_16_bit_adamw_and_the_memory_options_under_fsdp(on_ranks):
+    on_ranks(3, _rounded_and_narrow)
+
+
+def _swapped_for_dtensors(group):
+    alone, params = zoo(), zoo()
+    single, opt = optimizer("NorMuon", alone), optimizer("NorMuon", params)
+    feed(opt, params, [0])
+    models.sharded(params, models.mesh_of(group))
+    for one, param in zip(opt.param_groups, params, strict=True):
+        one["params"] = [param]
+    feed(opt, params, [1, 2])
+    feed(single, alone, range(3))
+    assert_same_run(opt, params, single, alone, 1e-6)
+
+
+def test_parameters_can_be_swapped_for_dtensors_between_steps(on_ranks):
+    on_ranks(2, _swapped_for_dtensors)
+
+
+def _offloaded(group):
+    """As on NCCL, the group serves another device than the shards', so both detours are taken."""
+    twins, elsewhere = [], torch.device("cpu", 0)
+    gloo = dist.ProcessGroupGloo
+
+    def offload(params):
+        model = nn.Module()
+        model.weights = params
+        fully_shard(model, mesh=models.mesh_of(group), offload_policy=CPUOffloadPolicy(False))
+        return {}
+
+    with (
+        mock.patch.object(link, "served_types", return_value=["cuda"]),
+        mock.patch.object(link, "_carrier", return_value=elsewhere),
+        mock.patch.object(dist, "ProcessGroupGloo", lambda *a: twins.append(gloo(*a)) or twins[-1]),
+        mock.patch.object(cpu, "step", wraps=cpu.step) as kernels,
+    ):
+        compare("NorMuon", offload, tolerance=1e-6)
+        compare("Muon", under_ddp(group))
+    assert len(twins) == 1
+    assert kernels.called
+
+
+def test_offloaded_shards_travel_by_the_groups_device_and_the_check_over_gloo(on_ranks):
+    on_ranks(2, _offloaded)
+
+
+def _zero_redundancy(group):
+    def network():
+        torch.manual_seed(0)
+        return nn.Sequential(*(nn.Linear(6, 6) for _ in range(4)))
+
+    model, alone = network(), network()
+    options = {"lr": 0.02, "eps": 1e-3}
+    opt = ZeroRedundancyOptimizer(optim.param_groups(model), optim.Muon, group, **options)
+    feed(opt, list(model.parameters()), range(3))
+    feed(optim.Muon(optim.param_groups(alone), **options), list(alone.parameters()), range(3))
+    assert_same(model.parameters(), alone.parameters())
+
+
+def test_zero_redundancy_keeps_the_methods_eps_out_of_adamw(on_ranks):
+    on_ranks(2, _zero_redundancy)

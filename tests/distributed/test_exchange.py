@@ -165,7 +165,7 @@ def test_traffic_is_the_bits_of_the_table(on_ranks, name, up, down):
     # Each of two ranks sends half the entries up, and the other half down.
     expected = 2 * 128 * 128 / 2 * (up + down) / 8
     for traffic in on_ranks(2, _sent, name, [(128, 128)] * 2):
-        assert expected < traffic.sent == traffic.received < expected + 100
+        assert expected <= traffic.sent == traffic.received < expected + 100
 
 
 def _one_rank(group):

@@ -2,6 +2,7 @@
 
 import os
 import signal
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -10,6 +11,9 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor, Partial, Shard
 
 from rgkernels import optim
+from rgkernels.core.overrides import overriding
+from rgkernels.core.tables import Table, architecture
+from rgkernels.optim import Muon
 from tests.distributed import models
 from tests.distributed.models import assert_same, feed, slow, zoo
 from tests.distributed.pool import Pool
@@ -89,8 +93,8 @@ def test_an_averaged_gradient_that_some_ranks_lack_raises_and_changes_nothing(on
 def _losing_a_rank(group, mode, how):
     params, opt = build(group, mode, [(8, 8)] * 4)
     feed(opt, params, [0])
-    if group.rank() == 2:  # midway through the next step, when the roll has been called
-        opt._run = lambda work: os.kill(os.getpid(), how)
+    if group.rank() == 2:  # midway through the next step, when the ranks have agreed
+        opt._slots.work = lambda *_: os.kill(os.getpid(), how)
     with pytest.raises(RuntimeError, match=r"(?i)connection|timed out"):
         feed(opt, params, [2, 3])
     os._exit(7)
@@ -149,3 +153,46 @@ def test_parameters_that_cannot_be_made_whole_are_refused_by_name(on_ranks):
 def test_bad_arguments_say_what_is_wanted(options, error, message):
     with pytest.raises(error, match=message):
         optim.Muon(zoo()[:1], **options)
+
+
+def _zero_gradients_first(group):
+    params, opt = build(group, "averaged", [(4, 4), (6, 4)])
+    for scales in ((0, 0), (0, 1)):  # as with a zero head; and then as with LoRA's first matrix
+        for param, scale in zip(params, scales, strict=True):
+            param.grad = torch.full_like(param, scale * (1 + group.rank()))
+        with pytest.raises(RuntimeError, match="not averaged") if any(scales) else nullcontext():
+            opt.step()
+
+
+def test_a_forgotten_ddp_wrapper_is_refused_at_the_first_step_that_can_show_it(on_ranks):
+    on_ranks(2, _zero_gradients_first)
+
+
+def _other_kernels(group, mode, override):
+    params, opt = build(group, mode, [(4, 4)])
+    with (
+        overriding(**override if group.rank() else {}),
+        pytest.raises(RuntimeError, match="kernels differ"),
+    ):
+        feed(opt, params, [0])
+    assert not opt.state
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("override", ["backend", "engine", "table"])
+def test_ranks_on_other_kernels_all_get_an_error(on_ranks, mode, override):
+    table = Table("cpu", architecture(torch.device("cpu")), "a test", {})
+    choices = {"backend": "torch", "engine": "float32", "table": table}
+    on_ranks(2, _other_kernels, mode, {override: choices[override]})
+
+
+def _seeded_apart(group):
+    torch.manual_seed(group.rank())
+    model = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(3)))
+    model[0].requires_grad_(False)
+    Muon(model, process_group=group, gradients="local")
+    models.assert_replicas_identical(model.parameters(), group)
+
+
+def test_frozen_layers_become_the_first_ranks_too(on_ranks):
+    on_ranks(2, _seeded_apart)

@@ -6,15 +6,15 @@ import torch
 
 from rgkernels.core.iteration import DEFAULT_COEFFICIENTS, make_iteration
 from rgkernels.core.layout import matrix_layout
-from rgkernels.core.operands import COMPUTE_DTYPE, Method, Settings, Slot, Stage
+from rgkernels.core.operands import COMPUTE_DTYPE, Settings, Slot, Stage, Stages
 
 METHODS = {
-    "Muon": Method(),
-    "SignSGD": Method(polar=False, after=Stage.SIGN),
-    "MuonSign": Method(before=Stage.SIGN, after=Stage.SIGN),
-    "EF21SignMuon": Method(after=Stage.EF21),
-    "EF21MuonSign": Method(before=Stage.EF21, downlink=True),
-    "NorMuon": Method(before=Stage.NEURONS, after=Stage.NEURONS),
+    "Muon": Stages(),
+    "SignSGD": Stages(polar=False, after=Stage.SIGN),
+    "MuonSign": Stages(before=Stage.SIGN, after=Stage.SIGN),
+    "EF21SignMuon": Stages(after=Stage.EF21),
+    "EF21MuonSign": Stages(before=Stage.EF21, downlink=True),
+    "NorMuon": Stages(before=Stage.NEURONS, after=Stage.NEURONS),
 }
 
 

@@ -17,6 +17,15 @@ from tests.optim.stepping import (
 
 SHAPES = [(), (37,), (9, 11), (3, 4, 5)]
 DEFAULTS = {"lr": 3e-4, "betas": (0.9, 0.95), "eps": 1e-8, "weight_decay": 0.0}
+options = pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"lr": 0.01, "betas": (0.8, 0.99), "eps": 1e-6, "weight_decay": 0.1},
+        {"lr": torch.tensor(0.01)},
+        {"amsgrad": True, "maximize": True},
+    ],
+)
 
 
 def auxiliary(params, method=Muon, **options):
@@ -27,22 +36,63 @@ def adamw(params, fused=True, **options):
     return torch.optim.AdamW(params, fused=fused, **{**DEFAULTS, **options})
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.float16])
-@pytest.mark.parametrize(
-    "options",
-    [
-        {},
-        {"lr": 0.01, "betas": (0.8, 0.99), "eps": 1e-6, "weight_decay": 0.1},
-        {"lr": torch.tensor(0.01)},
-        {"amsgrad": True, "maximize": True},
-    ],
-)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@options
 def test_it_equals_fused_adamw_bit_for_bit(dtype, options, device):
     ours, theirs = (
         run(build(parameters(*SHAPES, dtype=dtype, device=device), **options), range(4))
         for build in (auxiliary, adamw)
     )
     assert_same(snapshot(ours), snapshot(theirs))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@options
+def test_a_16_bit_parameter_takes_float64s_step_to_a_neighbour(dtype, options, kernel_device):
+    params = parameters(*SHAPES, (300, 1000), dtype=dtype, device=kernel_device)
+    twins = [nn.Parameter(param.detach().double()) for param in params]
+    ours, exact = auxiliary(params, **options), adamw(twins, **options)
+    for seed in range(3):
+        set_gradients(params, seed)
+        for param, twin in zip(params, twins, strict=True):
+            twin.data, twin.grad = param.detach().double(), param.grad.double()
+        ours.step()
+        exact.step()
+        for mine, theirs in zip(snapshot(ours), snapshot(exact), strict=True):
+            gap = mine.pop("param").double() - (right := theirs.pop("param"))
+            assert (gap.abs() <= torch.finfo(dtype).eps * right.abs() + 1e-7).all()
+            assert {tensor.dtype for tensor in mine.values()} == {torch.float32}
+            torch.testing.assert_close(mine, theirs, check_dtype=False, rtol=1e-5, atol=1e-7)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_16_bit_gains_move_as_in_float32_on_average(dtype, kernel_device):
+    """Rounded to nearest, none of these would move at all."""
+    gains = nn.Parameter(torch.ones(8192, dtype=dtype, device=kernel_device))
+    gains.grad = torch.full_like(gains, -1e-3)
+    optimizer = auxiliary([gains], lr=5e-5)
+    for _ in range(200):
+        optimizer.step()
+    assert float(gains.detach().double().mean()) - 1 == pytest.approx(200 * 5e-5, rel=0.03)
+
+
+def test_a_16_bit_parameter_steps_alike_in_any_strides_and_resumes_exactly(device):
+    (plain,) = parameters((6, 4, 3, 3), dtype=torch.bfloat16, device=device)
+    views = [plain, plain.to(memory_format=torch.channels_last), plain.repeat(1, 1, 1, 2)[..., :3]]
+    params = [nn.Parameter(view.detach()) for view in views]
+    runs = [run(auxiliary([param], lr=0.1), range(2)) for param in params]
+    for other in runs[1:]:
+        torch.testing.assert_close(snapshot(other), snapshot(runs[0]), rtol=0.02, atol=0.01)
+    fresh = resumed(auxiliary([nn.Parameter(torch.zeros_like(plain))]), runs[0])
+    assert_same(snapshot(run(fresh, [2])), snapshot(run(runs[0], [2])))
+
+
+def test_stored_16_bit_moments_load_and_are_widened():
+    theirs = run(adamw(parameters(*SHAPES, dtype=torch.bfloat16)), range(2))
+    ours = run(resumed(auxiliary(parameters(*SHAPES, dtype=torch.bfloat16)), theirs), [2])
+    expected = snapshot(run(theirs, [2]))
+    assert snapshot(ours)[1]["exp_avg"].dtype == torch.float32
+    torch.testing.assert_close(snapshot(ours), expected, check_dtype=False, rtol=0.02, atol=1e-3)
 
 
 @every_method

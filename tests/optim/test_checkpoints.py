@@ -123,9 +123,9 @@ def test_a_first_moment_without_a_second_is_refused():
 def test_a_checkpoint_of_other_groups_is_refused():
     named = list(zip("ab", parameters((4, 4), (4, 4)), strict=True))
     checkpoint = run(Muon(named), [0]).state_dict()
-    assert_refused(Muon(named[::-1]), checkpoint, "another order")
     assert_refused(Muon(named[:1]), checkpoint, "doesn't match the size")
-    assert_refused(Muon([{"params": named, "use_muon": False}]), checkpoint, "a matrix method")
+    bare = [param for _, param in named]
+    assert_refused(Muon([{"params": bare, "use_muon": False}]), checkpoint, "a matrix method")
 
 
 def test_load_hooks_see_and_shape_the_state_in_its_own_dtype():

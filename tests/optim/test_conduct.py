@@ -9,7 +9,7 @@ from torch import nn
 
 from rgkernels import use_backend
 from rgkernels.ops import signatures
-from rgkernels.optim import EF21MuonSign, Muon, NorMuon, SignSGD, tensors
+from rgkernels.optim import EF21MuonSign, Muon, NorMuon, SignSGD, checks
 from tests.optim.stepping import (
     assert_same,
     every_method,
@@ -57,7 +57,7 @@ def test_a_copy_goes_on_alone_and_alike(method, duplicate):
 def test_a_refused_group_is_not_added_and_can_be_corrected():
     optimizer = Muon(parameters((3, 3)), lr=0.02)
     group = {"params": parameters((3,))}
-    with pytest.raises(ValueError, match=r"parameter 0 of group 1.*param_groups"):
+    with pytest.raises(ValueError, match=r"parameter 0 of group 1.*Muon\(model, .*adamw_lr"):
         optimizer.add_param_group(group)
     assert len(optimizer.param_groups) == 1
     group["use_muon"] = False
@@ -221,7 +221,7 @@ def test_state_in_another_form_is_converted_and_not_misread(key, convert, device
 def test_tensors_that_have_not_changed_are_not_checked_again(method, dtype, monkeypatch):
     optimizer = run(mixed(method, dtype), [0])
     optimizer.state[params_of(optimizer)[0]].setdefault("step", 7)  # as other Muons save it
-    monkeypatch.setattr(tensors, "check_memory", None)
+    monkeypatch.setattr(checks, "check_memory", None)
     run(optimizer, [1])
     optimizer.state.clear()
     with pytest.raises(TypeError, match="not callable"):
@@ -349,7 +349,7 @@ def test_it_follows_a_new_dtype_and_keeps_its_state(method, dtype, device):
     state = optimizer.state[matrix]["momentum_buffer"]
     assert state.dtype == torch.promote_types(dtype, torch.float32)
     torch.testing.assert_close(state.double(), expected, rtol=0, atol=1e-6)
-    assert optimizer.state[bias]["exp_avg"].dtype == dtype
+    assert optimizer.state[bias]["exp_avg"].dtype == state.dtype
     assert optimizer.state[bias]["step"] == 2
 
 

@@ -262,8 +262,8 @@ def test_one_optimizer_moves_every_parameter_and_prints_where_each_went(method):
     optimizer = method(param_groups(model), lr=0.02)
     before = [param.clone() for param in params_of(optimizer)]
     assert not any(map(torch.equal, params_of(run(optimizer, [0])), before))
-    _, matrices, tables, _ = repr(optimizer).split("Parameter Group ")
-    assert matrices.startswith(f"0: {method.__name__}, 6,144 values")
-    assert re.search(r"transformer\.h\.1\.attn\.c_attn\.weight +\(16, 48\)", matrices)
-    assert tables.startswith("1: AdamW")
+    _, matrices, tables, _ = repr(optimizer).split("\nGroup ")
+    assert matrices.startswith(f"0 (hidden_transposed): {method.__name__}, 6,144 values")
+    assert re.search(r"transformer\.h\.\*\.attn\.c_attn\.weight +\(16, 48\) x 2", matrices)
+    assert tables.startswith("1 (adamw): AdamW")
     assert "transformer.wte.weight" in tables

@@ -60,7 +60,6 @@ def test_reading_the_state_of_a_new_optimizer_changes_nothing(momentum):
     assert rows == expected
 
 
-@pytest.mark.xfail(reason="Muon counts the dummy step", strict=True)
 def test_reading_the_state_of_a_new_muon_changes_nothing():
     runs = [(model, wrap(model, "Muon", mode="tracking")) for model in (network(), network())]
     assert get_optimizer_state_dict(*runs[0])["state"]
@@ -69,7 +68,6 @@ def test_reading_the_state_of_a_new_muon_changes_nothing():
     assert_same(runs[0][0], runs[1][0])
 
 
-@pytest.mark.xfail(reason="EF21MuonSign saves its residual inside using_exact()", strict=True)
 def test_a_checkpoint_made_inside_using_exact_resumes_that_model():
     opt = wrap(model := network(), "EF21MuonSign", mode="tangent")
     train(model, opt, 3)
@@ -158,7 +156,6 @@ def released_steps(model, opt, steps):
             "manual Muon",
             False,
             2e-2,
-            marks=pytest.mark.xfail(reason="Muon does not regroup as it loads", strict=True),
         ),
     ],
 )

@@ -35,6 +35,9 @@ class Backend(Protocol):
     def unavailable(self, device: torch.device) -> str | None:
         """Why this back end cannot run on `device`, or None if it can."""
 
+    def describe(self, device: torch.device, to_the_bit: bool) -> str:
+        """What its choice of engines depends on, and perhaps all that the last bit does."""
+
     def engines(self, stacks: Sequence[Tensor], iteration: Iteration) -> list[Engine]:
         """The engine of each stack, if they were one call's. It reads none of their entries."""
 

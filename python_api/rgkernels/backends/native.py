@@ -36,7 +36,7 @@ def load_extension(name: str, compiler: str) -> Any:
 
 
 def settings_row(settings: Settings, lr: float) -> Row:
-    return (settings.method, lr, *settings[3:])
+    return (settings.stages, lr, *settings[3:-1])
 
 
 def mark_written(tensors: Sequence[Tensor]) -> None:

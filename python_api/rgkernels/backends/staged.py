@@ -34,7 +34,7 @@ def step_in_stages(backend: Backend, slots: Sequence[Slot], settings: Settings) 
 
 def _step_bucket(backend: Backend, slots: list[Slot], settings: Settings) -> None:
     backend.prepare(slots, settings)
-    if settings.method.polar:
+    if settings.stages.polar:
         stacks = direction_stacks(slots)
         backend.polar(stacks, stacks, settings.iteration)
     backend.apply(slots, settings)

@@ -5,6 +5,7 @@ import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from numbers import Real
 
 from torch import Tensor
 
@@ -42,6 +43,10 @@ class Layout:
             return (stack,)
         return stack.split_with_sizes(self.split, dim=2 if self.transposed else 1)
 
+    def logical_parts(self, tensor: Tensor) -> Sequence[Tensor]:
+        """The `parts` as (batch, fan-out, fan-in)."""
+        return [part.mT if self.transposed else part for part in self.parts(tensor)]
+
     @cached_property
     def packed(self) -> bytes:
         """This layout as `Layout` in csrc/common/binding.h takes it."""
@@ -60,8 +65,9 @@ def matrix_layout(
     """The layout that the group keys `batch_dims`, `split` and `transposed` give `shape`."""
     if len(shape) < 2:
         raise ValueError(
-            "it is not a matrix. Pass rgkernels.optim.param_groups(model), which sends such "
-            "tensors to AdamW, or put it in a group with use_muon=False"
+            "it is not a matrix. To send such tensors to AdamW, pass the model itself, as in "
+            "Muon(model, lr=0.02), or give AdamW's rate, as in Muon(model.parameters(), lr=0.02, "
+            "adamw_lr=3e-4). A group of your own needs use_muon=False"
         )
     if batch_dims is None:
         if len(shape) == 3:
@@ -79,6 +85,8 @@ def matrix_layout(
     fan_out, fan_in = (cols, rows) if transposed else (rows, cols)
     sizes = _part_sizes(split, fan_out)
     scales = tuple(multiplier(size, fan_in) if size * fan_in else 1.0 for size in sizes)
+    if not all(isinstance(scale, Real) and 0 < scale < math.inf for scale in scales):
+        raise ValueError(f"adjust_lr_fn must give a positive number, not {scales[0]!r}")
     return Layout(math.prod(shape[:batch_dims]), rows, cols, sizes, scales, bool(transposed))
 
 

@@ -1,9 +1,9 @@
 """What a step works on and with: the vocabulary that the ops and the back ends share."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,6 +19,9 @@ COMPUTE_DTYPE = {
     torch.float16: torch.float32,
 }
 
+ROUNDED = frozenset({torch.bfloat16, torch.float16})  # stochastically, so they count their steps
+SECOND_MOMENT = "second_momentum_buffer"  # NorMuon's key in the state
+
 
 class Stage(IntEnum):
     """What happens to the direction Y just before or just after polar."""
@@ -29,8 +32,8 @@ class Stage(IntEnum):
     NEURONS = 3  # NorMuon: equal row norms before polar, equal running RMS after it
 
 
-class Method(NamedTuple):
-    """The stages that a method switches on: D = after(polar(before(M)))."""
+class Stages(NamedTuple):
+    """The fused stages that a method switches on: D = after(polar(before(M)))."""
 
     before: Stage = Stage.NONE
     polar: bool = True
@@ -38,10 +41,30 @@ class Method(NamedTuple):
     downlink: bool = False  # D moves an exact model X; then W <- W + C(X - W)
 
 
+# The combinations that every back end and every strategy among ranks implements.
+FUSED = frozenset(
+    {
+        Stages(),
+        Stages(polar=False, after=Stage.SIGN),
+        Stages(after=Stage.SIGN),
+        Stages(before=Stage.SIGN),
+        Stages(before=Stage.SIGN, after=Stage.SIGN),
+        Stages(after=Stage.EF21),
+        Stages(before=Stage.EF21),
+        Stages(before=Stage.EF21, downlink=True),
+        Stages(after=Stage.NEURONS),
+        Stages(before=Stage.NEURONS, after=Stage.NEURONS),
+    }
+)
+
+# From a stack of M, and the state of those matrices, to their D.
+Direction = Callable[[Tensor, dict[str, Tensor]], Tensor]
+
+
 class Settings(NamedTuple):
     """The hyperparameters of one step. csrc/common/binding.h reads them in this order."""
 
-    method: Method
+    stages: Stages
     iteration: Iteration
     lr: float | Tensor
     weight_decay: float = 0.0
@@ -53,6 +76,7 @@ class Settings(NamedTuple):
     beta2: float = 0.0
     renormalize: bool = False
     moves: bool = True  # if not, the parameter is overwritten with lambda D
+    direction: Direction | None = None  # in place of the stages; the ops call it, and no back end
 
 
 @dataclass(slots=True)
@@ -70,11 +94,44 @@ class Slot:
     step: Tensor | None = None  # an int64 count, which keys the rounding of a 16-bit parameter
     direction: Tensor | None = None  # carries M, then polar(M), between stages that run apart
     origin: int = 0  # the position of the first entry, where `param` is a shard
+    buffers: dict[str, Tensor] | None = None  # the state of `Settings.direction`
+
+    def mapped(self, function: Callable[[Tensor], Tensor], **changes: Any) -> "Slot":
+        """This slot with `function` of each tensor that has the parameter's shape."""
+        tensors = {
+            name: function(t) for name in _FULL_SIZE if (t := getattr(self, name)) is not None
+        }
+        buffers = self.buffers and {key: function(t) for key, t in self.buffers.items()}
+        return replace(self, **{**tensors, "buffers": buffers, **changes})
+
+    def written(self) -> list[Tensor]:
+        """The tensors that a step changes, apart from the count."""
+        fixed = self.param, self.momentum, self.estimator, self.residual, self.second_moment
+        return [*(t for t in fixed if t is not None), *(self.buffers or {}).values()]
+
+    def members(self, start: int, stop: int) -> "Slot":
+        """Some matrices of a stack, whose first dimension holds whole ones."""
+        layout, length = self.layout, len(self.param)
+        batch = layout.batch // length
+        return self.mapped(
+            lambda tensor: tensor[start:stop],
+            layout=replace(layout, batch=batch * (stop - start)),
+            origin=self.origin + start * batch * layout.rows * layout.cols,
+            second_moment=None
+            if self.second_moment is None
+            else self.second_moment[start * batch : stop * batch],
+        )
 
 
-# The slot's tensors that have the parameter's shape, and which of them a step writes.
-FULL_SIZE = ("param", "grad", "momentum", "estimator", "residual")
-WRITTEN = ("param", "momentum", "estimator", "residual")
+_FULL_SIZE = ("param", "grad", "momentum", "estimator", "residual")
+
+
+class SlotError(RuntimeError):
+    """A fault of the optimizer's parameter number `index`, which the optimizer can name."""
+
+    def __init__(self, index: int, message: str) -> None:
+        super().__init__(message)
+        self.index = index
 
 
 def present(tensor: Tensor | None) -> Tensor:

@@ -17,6 +17,7 @@ class Overrides(NamedTuple):
     backend: str | None = None
     engine: str | None = None
     table: Table | None = None
+    checks_steps: bool = False
 
     def table_for(self, device: torch.device) -> Table | None:
         """The table, if it is for this kind of device."""
@@ -45,7 +46,10 @@ _in_this_thread: ContextVar[dict[str, Any] | None] = ContextVar("rgkernels", def
 def overrides() -> Overrides:
     read = os.environ.get
     found = _of_process(
-        read("RGKERNELS_BACKEND"), read("RGKERNELS_ENGINE"), read("RGKERNELS_TUNING")
+        read("RGKERNELS_BACKEND"),
+        read("RGKERNELS_ENGINE"),
+        read("RGKERNELS_TUNING"),
+        read("RGKERNELS_CHECK"),
     )
     local = _in_this_thread.get()
     return found._replace(**local) if local else found
@@ -62,10 +66,17 @@ def overriding(**fields: Any) -> Iterator[None]:
 
 
 @cache
-def _of_process(backend: str | None, engine: str | None, path: str | None) -> Overrides:
+def _of_process(
+    backend: str | None, engine: str | None, path: str | None, check: str | None
+) -> Overrides:
     if engine and engine not in ENGINES:
         raise ValueError(f"RGKERNELS_ENGINE takes one of {', '.join(ENGINES)}, not {engine!r}")
-    return Overrides(backend or None, engine or None, read_table(path) if path else None)
+    return Overrides(
+        backend or None,
+        engine or None,
+        read_table(path) if path else None,
+        check not in (None, "", "0"),
+    )
 
 
 @cache

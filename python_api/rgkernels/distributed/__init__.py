@@ -1,2 +1,2 @@
-"""Steps over several processes, on tensors: `replicas` for DDP, `shards` for DTensors, and
-`exchange` for local gradients. Every rank calls each function, with the same shapes."""
+"""Steps over one process or several. `strategies` chooses among `replicated` for DDP, `sharded`
+for DTensors, and `one_bit` for local gradients. Every rank calls each function, with one shape."""

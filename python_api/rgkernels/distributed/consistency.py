@@ -1,4 +1,4 @@
-"""The roll call before a step. Ranks that disagree on what will travel would hang or abort."""
+"""What ranks check together. Those that disagree on what will travel would hang or abort."""
 
 import hashlib
 from collections.abc import Sequence
@@ -31,13 +31,20 @@ def check_consistent(
     return [some * (2 - lacking) for some, lacking in zip(seen, seen[len(flags) :], strict=False)]
 
 
-def agree_on(link: Link, tensor: Tensor) -> bool:
-    """Whether the ranks' `tensor` has one mean magnitude, beyond what rounding could change."""
-    size = tensor.abs().mean(dtype=torch.float32)
-    extremes = torch.stack([size, -size])
+def have_equal_norms(link: Link, tensors: Sequence[Tensor]) -> bool | None:
+    """Whether each tensor has one norm on all ranks, beyond what rounding could change.
+
+    None if they cannot show it, being all zero or not finite. This waits for their device.
+    """
+    norms = torch.stack([torch.linalg.vector_norm(t, 1, dtype=_wide(t)).float() for t in tensors])
+    extremes = torch.stack([norms, -norms]).nan_to_num_(torch.inf, torch.inf, torch.inf)
     link.reduce(extremes, largest=True)()
-    highest, minus_lowest = extremes.tolist()
-    return not highest + minus_lowest > 1e-4 * highest
+    highest, minus_lowest = extremes[:, extremes[0].isfinite()].cpu()
+    return not (highest + minus_lowest > 1e-4 * highest).any() if highest.any() else None
+
+
+def _wide(tensor: Tensor) -> torch.dtype:
+    return torch.promote_types(tensor.dtype, torch.float32)
 
 
 def _digest(text: bytes) -> int:
@@ -45,10 +52,9 @@ def _digest(text: bytes) -> int:
 
 
 def _largest(links: Sequence[Link], values: Sequence[int], dtype: torch.dtype) -> list[int]:
-    tensor = torch.tensor(values, dtype=dtype, device=links[0].device)
     for link in links:
-        link.reduce(tensor, largest=True)()
-    return tensor.tolist()
+        values = link.largest_on_host(values, dtype)
+    return list(values)
 
 
 def _difference(links: Sequence[Link], lines: Sequence[str]) -> str:
@@ -63,6 +69,6 @@ def _difference(links: Sequence[Link], lines: Sequence[str]) -> str:
         if pair[0] != pair[1]
     )
     return (
-        f"The ranks' models or hyperparameters differ: where rank {first} has {one}, rank {rank} "
-        f"has {other}. Build the same model and the same groups on every rank."
+        f"The ranks' models, settings or kernels differ: where rank {first} has {one}, rank {rank} "
+        f"has {other}. Build the same model and groups on every rank, on the same kernels."
     )

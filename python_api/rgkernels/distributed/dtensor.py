@@ -2,14 +2,15 @@
 
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from rgkernels.distributed.link import Link
 from rgkernels.distributed.schedule import Job, bucket_limit, in_rounds, overlap
+
+_DTENSOR = "torch.distributed.tensor"  # slow to import, and until then there is no DTensor
 
 
 class Cut(NamedTuple):
@@ -19,10 +20,10 @@ class Cut(NamedTuple):
     dim: int | None
 
     def chunk(self, length: int, rank: int) -> tuple[int, int]:
-        """Where a rank's chunk starts, and its length. As in `torch.chunk`, the last are short."""
-        full = -(-length // self.link.size)
-        start = min(length, full * rank)
-        return start, min(full, length - start)
+        """Where a rank's chunk starts, and its length."""
+        shard = sys.modules[_DTENSOR].Shard
+        size, start = shard.local_shard_size_and_offset(length, self.link.size, rank)
+        return start, size
 
 
 class Parcel(NamedTuple):
@@ -38,8 +39,15 @@ class Parcel(NamedTuple):
 
 
 def is_dtensor(tensor: object) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")  # slow to import, and else there is none
+    module = sys.modules.get(_DTENSOR)
     return module is not None and isinstance(tensor, module.DTensor)
+
+
+def has_dtensors(tensors: Iterable[Tensor]) -> bool:
+    module = sys.modules.get(_DTENSOR)
+    return module is not None and any(
+        issubclass(t, module.DTensor) for t in set(map(type, tensors))
+    )
 
 
 def local(tensor: Any) -> Tensor:
@@ -54,7 +62,7 @@ def sharding(tensor: Any) -> tuple[Any, ...]:
 
 def links_of(tensor: Any) -> list[Link]:
     """A link along each dimension of a DTensor's mesh."""
-    return [Link(group, tensor.device) for group in tensor.device_mesh.get_all_groups()]
+    return [Link(group, local(tensor).device) for group in tensor.device_mesh.get_all_groups()]
 
 
 def cuts_of(tensor: Any) -> list[Cut]:
@@ -91,6 +99,12 @@ def locate(shape: Sequence[int], cuts: Sequence[Cut]) -> tuple[list[int], list[i
     return starts, lengths
 
 
+def origin(shape: Sequence[int], cuts: Sequence[Cut]) -> int:
+    """The position, in the whole tensor, of the first entry of this rank's piece."""
+    starts = locate(shape, cuts)[0]
+    return sum(start * math.prod(shape[dim + 1 :]) for dim, start in enumerate(starts))
+
+
 def check_cuts(tensor: Tensor) -> None:
     expected, held = tuple(locate(tensor.shape, cuts_of(tensor))[1]), tuple(local(tensor).shape)
     if held != expected:
@@ -101,12 +115,14 @@ def check_cuts(tensor: Tensor) -> None:
 
 
 def cut_like(whole: Tensor, model: Tensor) -> Tensor:
-    """The plain tensor `whole` as a DTensor that is placed as `model` is."""
-    starts, lengths = locate(whole.shape, cuts_of(model))
-    piece = whole[tuple(slice(at, at + n) for at, n in zip(starts, lengths, strict=True))]
-    placed = torch.empty_like(model, dtype=whole.dtype)
-    local(placed).copy_(piece)
+    """The plain tensor `whole`, which every rank has, as a DTensor that is placed as `model` is."""
+    distribute = sys.modules[_DTENSOR].distribute_tensor
+    placed: Tensor = distribute(whole, *sharding(model), src_data_rank=None).clone()
     return placed
+
+
+def gathered(tensor: Any) -> Tensor:
+    return tensor.full_tensor() if is_dtensor(tensor) else tensor
 
 
 def ranks_of(cuts: Sequence[Cut]) -> int:

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rgkernels.backends.fallback.rounding import stream_key
 from rgkernels.core.operands import Slot
+from rgkernels.core.random_bits import stream_key
 from rgkernels.distributed.link import Link, Wait
 from rgkernels.ops.dispatch import backend_on
 

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, NamedTuple, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -15,6 +16,7 @@ T = TypeVar("T")
 Wait = Callable[[], object]  # ends a transfer, whose tensors are off limits until then
 
 _ALIGNMENT = 8  # bytes, so that a tensor of any dtype can be viewed within a message
+_gloo_twins: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 
 class Traffic(NamedTuple):
@@ -28,14 +30,28 @@ class Traffic(NamedTuple):
 
 
 class Link:
-    """One rank's end of a process group, for tensors on `device`."""
+    """One rank's end of a process group, for tensors on `device`.
+
+    Where the group cannot carry those, as NCCL cannot carry offloaded shards, messages are built on
+    a device that it serves.
+    """
 
     def __init__(self, group: Any, device: torch.device) -> None:
         self.group, self.device = group, device
+        self.carrier = _carrier(group, device)
         self.rank: int = group.rank()
         self.size: int = group.size()
         self.traffic = Traffic()
         _pause_at_exit()
+
+    def largest_on_host(self, values: Sequence[int], dtype: torch.dtype) -> list[int]:
+        """The largest of each value over the ranks. It never waits for a device."""
+        tensor = torch.tensor(values, dtype=dtype, device="cpu")
+        if self.size > 1:
+            options = dist.AllreduceOptions()
+            options.reduceOp = dist.ReduceOp.MAX
+            _host_group(self.group).allreduce([tensor], options).wait()
+        return tensor.tolist()
 
     def swap(
         self, outgoing: Sequence[Sequence[Tensor]], incoming: Sequence[Sequence[Tensor]]
@@ -62,7 +78,7 @@ class Link:
         if self.size == 1 or not tensors:
             return _done
         views: list[Tensor] = []
-        if len(tensors) == 1 and tensors[0].is_contiguous():
+        if len(tensors) == 1 and tensors[0].is_contiguous() and self.carrier == self.device:
             message = tensors[0].detach().view(-1).view(torch.uint8)
         else:
             message, _, views = self._message([tensors])
@@ -83,7 +99,9 @@ class Link:
         ring = 2 * tensor.nbytes * (self.size - 1) // self.size
         self.traffic = self.traffic.plus(ring, ring)
         op = dist.ReduceOp.MAX if largest else dist.ReduceOp.SUM
-        return dist.all_reduce(tensor, op, self.group, async_op=True).wait
+        carried = tensor if self.carrier == self.device else tensor.to(self.carrier, copy=True)
+        work = dist.all_reduce(carried, op, self.group, async_op=True)
+        return work.wait if carried is tensor else _then_copy(work, [tensor], [carried])
 
     def average(self, tensor: Tensor) -> Wait:
         """Overwrite a contiguous `tensor` with its mean over the ranks."""
@@ -92,20 +110,42 @@ class Link:
     def gather(self, value: T) -> list[T]:
         """Each rank's small Python value."""
         values = [value] * self.size
-        with torch.accelerator.device_index(self.device.index):  # NCCL would take the current one
+        with torch.accelerator.device_index(self.carrier.index):  # NCCL would take the current one
             dist.all_gather_object(values, value, self.group)
         return values
 
     def _message(self, parts: Sequence[Sequence[Tensor]]) -> tuple[Tensor, list[int], list[Tensor]]:
         """Room for all the tensors, the bytes of each part of it, and a view for each tensor."""
         sizes = [sum(map(_padded_bytes, tensors)) for tensors in parts]
-        message = torch.empty(sum(sizes), dtype=torch.uint8, device=self.device)
+        message = torch.empty(sum(sizes), dtype=torch.uint8, device=self.carrier)
         views, at = [], 0
         for tensors in parts:
             for tensor in tensors:
                 views.append(message[at : at + tensor.nbytes].view(tensor.dtype).view(tensor.shape))
                 at += _padded_bytes(tensor)
         return message, sizes, views
+
+
+def served_types(group: Any) -> list[str]:
+    return [device.type for device in group._device_types]
+
+
+def _carrier(group: Any, device: torch.device) -> torch.device:
+    if device.type != "cpu" or "cpu" in (served := served_types(group)):
+        return device
+    return torch.device(served[0], torch.get_device_module(served[0]).current_device())
+
+
+def _host_group(group: Any) -> Any:
+    """The group itself if it serves the CPU, and else the same ranks on gloo."""
+    if "cpu" in (served := served_types(group)):
+        return group
+    if group not in _gloo_twins:
+        # Unlike `new_group`, this involves no rank outside the group.
+        store = dist.PrefixStore("rgkernels", group.get_group_store())
+        timeout = group._get_backend(torch.device(served[0])).options._timeout
+        _gloo_twins[group] = dist.ProcessGroupGloo(store, group.rank(), group.size(), timeout)
+    return _gloo_twins[group]
 
 
 @cache

@@ -1,6 +1,6 @@
 """Local gradients: each rank keeps its own momentum, and only what the method needs travels.
 
-A method's first compressing stage is its uplink. What comes before that stage runs on each rank,
+A stages's first compressing stage is its uplink. What comes before that stage runs on each rank,
 and what comes after it on the server, whose part is spread over the ranks.
 """
 
@@ -12,13 +12,7 @@ from torch import Tensor
 
 from rgkernels.core.buckets import grouped
 from rgkernels.core.layout import flat_layout
-from rgkernels.core.operands import Method, Settings, Slot, Stage, present
-from rgkernels.distributed.directions import (
-    Scratch,
-    add_directions,
-    compute_dtype,
-    polar_directions,
-)
+from rgkernels.core.operands import Settings, Slot, Stage, Stages, present
 from rgkernels.distributed.frames import Ballots, Frame, Member, Partition
 from rgkernels.distributed.link import Link
 from rgkernels.distributed.schedule import (
@@ -28,6 +22,12 @@ from rgkernels.distributed.schedule import (
     in_rounds,
     largest_first,
     overlap,
+)
+from rgkernels.distributed.scratch import (
+    Scratch,
+    add_directions,
+    compute_dtype,
+    polar_directions,
 )
 from rgkernels.ops.dispatch import backend_on
 from rgkernels.ops.step import count_step, dense_slots
@@ -75,12 +75,12 @@ class _Exchange:
 
     def __init__(self, members: Sequence[Member], settings: Settings, link: Link) -> None:
         self.settings, self.link, self.backend = settings, link, backend_on(link.device)
-        self.method = method = settings.method
+        self.stages = stages = settings.stages
         self.dtype = compute_dtype(members[0].slot)
-        self.early = method.before in _COMPRESSING  # so that polar comes after the uplink
-        self.uplink = method.before if self.early else method.after
+        self.early = stages.before in _COMPRESSING  # so that polar comes after the uplink
+        self.uplink = stages.before if self.early else stages.after
         self.scratch = Scratch()
-        self.plain = settings._replace(method=Method())
+        self.plain = settings._replace(stages=Stages())
         # Whole matrices go straight to their owner and from it, unless that makes it a bottleneck.
         # The way through the entries' servers costs a rank at most two frames and its own part.
         owned = [sum(map(_size, own)) for own in grouped(members, lambda member: member.owner)]
@@ -114,11 +114,11 @@ class _Exchange:
 
     def _encode(self, members: Sequence[Member], frame: Frame) -> None:
         """This rank's part, up to the signs that it sends."""
-        polar = self.method.polar and not self.early
+        polar = self.stages.polar and not self.early
         # Signs that are taken first give a scale that neither underflows nor overflows.
         first = Stage.SIGN if self.uplink == Stage.SIGN and not polar else Stage.NONE
         with self.scratch.working(_slots(members)) as slots:
-            self.backend.prepare(slots, self.settings._replace(method=Method(before=first)))
+            self.backend.prepare(slots, self.settings._replace(stages=Stages(before=first)))
             if polar:
                 polar_directions(slots, self.settings.iteration)
             if self.uplink == Stage.SIGN:
@@ -130,7 +130,7 @@ class _Exchange:
                 frame.add(slots, estimators)
 
     def _vote(self, buckets: Sequence[list[Member]], frame: Frame) -> Job:
-        owners_sign = self.early and self.method.after == Stage.SIGN
+        owners_sign = self.early and self.stages.after == Stage.SIGN
         servers = frame.by_owner if owners_sign and not self.relayed else frame.by_entry
         ballots, wait = frame.collect(servers)
         yield
@@ -156,7 +156,7 @@ class _Exchange:
         yield
         wait()
         own = buckets[self.link.rank]
-        if not self.method.downlink:
+        if not self.stages.downlink:
             direction = None
             if own:
                 slots = [replace(member.slot) for member in own]
@@ -198,7 +198,7 @@ class _Exchange:
     def _move_exact(self, slots: Sequence[Slot], frame: Frame) -> None:
         """Move X along D, and pack X - W. W moves later, by the signs that were sent."""
         trials = [replace(slot, param=slot.param.clone()) for slot in slots]
-        self.backend.apply(trials, self.settings._replace(method=Method(downlink=True)))
+        self.backend.apply(trials, self.settings._replace(stages=Stages(downlink=True)))
         _keep_exact(slots, [trial.param for trial in trials])
         frame.pack(slots, [present(slot.residual) for slot in slots])
 

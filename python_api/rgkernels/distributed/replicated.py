@@ -7,11 +7,7 @@ from itertools import chain
 from torch import Tensor
 
 from rgkernels.core.buckets import grouped
-from rgkernels.core.operands import Method, Settings, Slot, Stage
-from rgkernels.distributed.directions import (
-    Scratch,
-    compute_dtype,
-)
+from rgkernels.core.operands import Settings, Slot, Stage, Stages
 from rgkernels.distributed.link import Link
 from rgkernels.distributed.schedule import (
     Job,
@@ -23,6 +19,10 @@ from rgkernels.distributed.schedule import (
     overlap,
     polar_cost,
     substacks,
+)
+from rgkernels.distributed.scratch import (
+    Scratch,
+    compute_dtype,
 )
 from rgkernels.ops.dispatch import backend_on
 from rgkernels.ops.step import count_step, step
@@ -36,7 +36,7 @@ def replicated_step(work: dict[Settings, list[Slot]], link: Link) -> None:
     loads, scratch = [0] * link.size, Scratch()
     rounds, shared = [], []
     for settings, slots in work.items():
-        if link.size == 1 or not settings.method.polar:
+        if link.size == 1 or not settings.stages.polar:
             step(slots, settings)
             continue
         shared += slots
@@ -60,18 +60,23 @@ def _round(
 
 
 def _share(bucket: list[Slot], owner: int, settings: Settings, link: Link, scratch: Scratch) -> Job:
-    method = settings.method
+    stages = settings.stages
     if owner != link.rank:
-        before = Stage.EF21 if method.before == Stage.EF21 else Stage.NONE
+        before = Stage.EF21 if stages.before == Stage.EF21 else Stage.NONE
         for alike in grouped(bucket, compute_dtype):
             with scratch.working(alike) as slots:
-                backend_on(link.device).prepare(slots, settings._replace(method=Method(before)))
-    names = ["param", "residual", "second_moment", *["estimator"] * (method.after == Stage.EF21)]
-    results = [getattr(slot, name) for slot in bucket for name in names]
-    wait = link.broadcast([tensor for tensor in results if tensor is not None], owner)
+                backend_on(link.device).prepare(slots, settings._replace(stages=Stages(before)))
+    advanced = _advanced_everywhere(bucket, stages)
+    results = [t for slot in bucket for t in slot.written() if id(t) not in advanced]
+    wait = link.broadcast(results, owner)
     yield
     yield  # so that the next round's step hides the last two transfers
     wait()
+
+
+def _advanced_everywhere(slots: Sequence[Slot], stages: Stages) -> set[int]:
+    early = [slot.estimator for slot in slots if stages.before == Stage.EF21]
+    return set(map(id, [*early, *(slot.momentum for slot in slots)]))
 
 
 def equalize(tensors: Sequence[Tensor], link: Link) -> None:

@@ -2,7 +2,6 @@
 
 import heapq
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
 from itertools import zip_longest
 from typing import TypeVar
 
@@ -11,15 +10,16 @@ import torch
 from rgkernels.backends.staged import CPU_BUCKET
 from rgkernels.core.buckets import in_buckets
 from rgkernels.core.layout import Layout
-from rgkernels.core.operands import FULL_SIZE, Slot
+from rgkernels.core.operands import Slot
 
 T = TypeVar("T")
 
 # A bucket's work. It yields after it starts a transfer, and as often on every rank.
 Job = Iterator[None]
 
-# Entries in a bucket on a GPU: enough to fill it, yet a model has several buckets to overlap.
-DEVICE_BUCKET = 1 << 24
+# Entries in a bucket on a GPU: four matrices of 8192 x 2048, whose symmetric products then make
+# four waves of blocks on an H100.
+DEVICE_BUCKET = 1 << 26
 
 
 def overlap(jobs: Iterable[Job]) -> None:
@@ -86,17 +86,5 @@ def substacks(slot: Slot, ranks: int) -> list[Slot]:
     if slot.layout.batch == 1:
         return [slot]
     length = len(slot.param)
-    batch, size = slot.layout.batch // length, entries(slot) // length
-    stride = max(1, min(length // ranks, bucket_limit(slot.param.device) // size))
-    pieces = []
-    for first in range(0, length, stride):
-        last = min(length, first + stride)
-        layout = replace(slot.layout, batch=batch * (last - first))
-        piece = replace(slot, layout=layout, origin=slot.origin + first * size)
-        for name in FULL_SIZE:
-            if (tensor := getattr(slot, name)) is not None:
-                setattr(piece, name, tensor[first:last])
-        if slot.second_moment is not None:
-            piece.second_moment = slot.second_moment[first * batch : last * batch]
-        pieces.append(piece)
-    return pieces
+    stride = max(1, min(length // ranks, bucket_limit(slot.param.device) * length // entries(slot)))
+    return [slot.members(first, min(length, first + stride)) for first in range(0, length, stride)]

@@ -4,21 +4,25 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from rgkernels.backends import Backend
 from rgkernels.backends.staged import with_direction
+from rgkernels.core.adamw import AdamWSlot
 from rgkernels.core.buckets import grouped
 from rgkernels.core.layout import flat_layout
-from rgkernels.core.operands import FULL_SIZE, Method, Settings, Slot, present
+from rgkernels.core.operands import ROUNDED, Settings, Slot, Stage, Stages, present
 from rgkernels.distributed.dtensor import (
     Cut,
     Parcel,
     cuts_of,
+    is_dtensor,
     local,
     locate,
+    origin,
     ranks_of,
     sharding,
     visit,
@@ -31,7 +35,10 @@ from rgkernels.distributed.schedule import (
     substacks,
 )
 from rgkernels.ops.dispatch import backend_on
-from rgkernels.ops.step import count_step, dense_slots, step
+from rgkernels.ops.step import count_step, dense_slots, directions, step, step_dense
+
+# In float16, M travels with its largest entry at the first of these, and D times the second.
+_PEAK, _GAIN = 2.0**15, 2.0**8
 
 
 class _Stack(NamedTuple):
@@ -53,7 +60,7 @@ def sharded_step(slots: Sequence[Slot], settings: Settings) -> None:
         shards = [stack.slot for stack in stacks]
         if not within:
             _step_here(shards, settings)
-        elif not settings.method.polar and all(len(set(s.layout.scales)) == 1 for s in shards):
+        elif not settings.stages.polar and all(len(set(s.layout.scales)) == 1 for s in shards):
             _step_here([_entrywise(stack.slot, stack.shape, within) for stack in stacks], settings)
         else:
             count_step(shards)
@@ -61,6 +68,18 @@ def sharded_step(slots: Sequence[Slot], settings: Settings) -> None:
             visit_all(parcels, within, partial(_step_on_owners, cuts=within, settings=settings))
         if alike[0].second_moment is not None:
             _share_moments(alike, stacks, cuts)
+
+
+def local_adamw_slot(slot: AdamWSlot) -> AdamWSlot:
+    """AdamW works entry by entry, so it needs only this rank's shard."""
+    param = slot.param
+    if not is_dtensor(param):
+        return slot
+    tensors: Any = map(local, (param, slot.grad, slot.mean, slot.square, slot.step, slot.peak))
+    shard = AdamWSlot(slot.index, *tensors)
+    shard.dense = slot.dense
+    shard.origin = origin(param.shape, cuts_of(param)) if param.dtype in ROUNDED else 0
+    return shard
 
 
 def _batch_dims(slot: Slot) -> int:
@@ -74,9 +93,7 @@ def _stack(slot: Slot, between: Sequence[Cut]) -> _Stack:
     place = tuple(slice(starts[dim], starts[dim] + shape[dim]) for dim in range(batch_dims))
     if between:
         layout = replace(layout, batch=math.prod(shape[:batch_dims]))
-    shard = replace(slot, layout=layout, origin=_origin(whole, between))
-    for name in FULL_SIZE:
-        setattr(shard, name, local(getattr(slot, name)))
+    shard = slot.mapped(local, layout=layout, origin=origin(whole, between))
     if slot.second_moment is not None:
         shard.second_moment = _moments(slot)[place].reshape(-1, sum(layout.neurons)).clone()
     return _Stack(shard, shape, place)
@@ -87,16 +104,12 @@ def _step_here(shards: Sequence[Slot], settings: Settings) -> None:
     step([shard for shard in shards if shard.param.numel()], settings)
 
 
-def _origin(shape: Sequence[int], cuts: Sequence[Cut]) -> int:
-    starts = locate(shape, cuts)[0]
-    return sum(start * math.prod(shape[dim + 1 :]) for dim, start in enumerate(starts))
-
-
 def _entrywise(shard: Slot, shape: Sequence[int], cuts: Sequence[Cut]) -> Slot:
     """A shard of matrices of `shape` as one row, at the rate of the first."""
     layout = replace(flat_layout(shard.param.numel()), scales=shard.layout.scales[:1])
-    origin = shard.origin + _origin(shape, cuts)
-    return replace(shard, layout=layout, origin=origin, second_moment=None)
+    return replace(
+        shard, layout=layout, origin=shard.origin + origin(shape, cuts), second_moment=None
+    )
 
 
 def _parcels(stacks: Sequence[_Stack], cuts: Sequence[Cut]) -> list[Parcel]:
@@ -117,34 +130,36 @@ def _parcels(stacks: Sequence[_Stack], cuts: Sequence[Cut]) -> list[Parcel]:
 def _step_on_owners(parcels: list[Parcel], cuts: Sequence[Cut], settings: Settings) -> Job:
     """M travels to the owners and D comes back, with whatever state needs whole matrices."""
     shards = [parcel.label for parcel in parcels]
-    backend, downlink = backend_on(shards[0].param.device), settings.method.downlink
-    names = ["direction"]
-    if shards[0].estimator is not None:
-        names.append("estimator")
-    if downlink:  # C(X - W) is a function of the whole matrix too, so the owner moves W
-        names += ["param", "residual"]
+    backend, downlink = backend_on(shards[0].param.device), settings.stages.downlink
+    plain = settings._replace(stages=Stages())
     owned: set[int] = set()
 
     def work(wholes: list[Parcel]) -> None:
         owned.update(id(parcel.label) for parcel in wholes)
-        rest = settings._replace(momentum=0.0, nesterov=False, coupled=False)
-        if not downlink:
-            rest = rest._replace(lr=-1.0, weight_decay=0.0, cautious=False)
-        elif settings.coupled:
-            rest = rest._replace(weight_decay=0.0)
-        backend.step([_whole_slot(parcel, names) for parcel in wholes], rest)
+        slots = [_whole_slot(parcel, units.get(id(parcel.label)), downlink) for parcel in wholes]
+        if downlink:  # C(X - W) is a function of the whole matrix too, so the owner moves W
+            step_dense(backend, slots, settings)
+            return
+        directions(backend, slots, settings)
+        for parcel, slot in zip(wholes, slots, strict=True):
+            if id(parcel.label) in units:
+                parcel.tensors[0].copy_(slot.param)
 
     with dense_slots([_entrywise(parcel.label, parcel.shape, cuts) for parcel in parcels]) as flat:
-        ready = list(map(with_direction, flat))
-        held = [slot for slot in ready if slot.param.numel()]
-        plain = settings._replace(method=Method())
+        ready = dict(zip(map(id, shards), map(with_direction, flat), strict=True))
+        held = [slot for slot in ready.values() if slot.param.numel()]
         if held:
             backend.prepare(held, plain)
-        filled = [
-            parcel._replace(tensors=[getattr(slot, name) for name in names])
-            for parcel, slot in zip(parcels, ready, strict=True)
-        ]
-        yield from visit(filled, cuts, work, range(downlink, len(names)))
+        units = _float16_units(
+            {key: ready[key] for key in _narrow(shards, settings, backend)}, cuts
+        )
+        cargo = {key: _cargo(slot, units.get(key), downlink) for key, slot in ready.items()}
+        filled = [parcel._replace(tensors=cargo[id(parcel.label)]) for parcel in parcels]
+        yield from visit(filled, cuts, work, range(downlink, len(filled[0].tensors)))
+        for key in units:
+            slot = ready[key]
+            present(slot.direction).copy_(cargo[key][0])
+            slot.layout = replace(slot.layout, scales=(slot.layout.scales[0] / _GAIN,))
         if held and not downlink:
             backend.apply(held, plain)
     for shard in shards:
@@ -152,22 +167,58 @@ def _step_on_owners(parcels: list[Parcel], cuts: Sequence[Cut], settings: Settin
             shard.second_moment.zero_()
 
 
-def _whole_slot(parcel: Parcel, names: Sequence[str]) -> Slot:
-    """A slot whose gradient is M, for a step with no momentum.
+def _narrow(shards: Sequence[Slot], settings: Settings, backend: Backend) -> list[int]:
+    """The ids of the shards that travel in float16, since their engine rounds them so anyway.
 
-    Where the weights stayed behind, the step starts from zeros, which it turns into D.
+    One scale serves a parameter, so it must be one matrix: others may differ beyond that range.
     """
+    before, polar, after, downlink = settings.stages
+    if settings.direction or before != Stage.NONE or after == Stage.EF21 or downlink or not polar:
+        return []
+    lone = [s for s in shards if s.layout.batch == len(s.layout.split) == 1]
+    stacks = [s.param.new_empty(()).expand(1, s.layout.rows, s.layout.cols) for s in lone]
+    engines = backend.engines(stacks, settings.iteration) if stacks else []
+    narrow = ("triton", "float16", "bfloat16")
+    return [id(s) for s, engine in zip(lone, engines, strict=True) if engine.name in narrow]
+
+
+def _float16_units(slots: dict[int, Slot], cuts: Sequence[Cut]) -> dict[int, Tensor]:
+    """What 1 stands for in each M while it travels. The ranks agree on it."""
+    if not slots:
+        return {}
+    ms = [present(slot.direction) for slot in slots.values()]
+    peaks = torch.stack(
+        torch._foreach_norm([m if m.numel() else m.new_zeros(1) for m in ms], math.inf)
+    )
+    for cut in cuts:
+        cut.link.reduce(peaks, largest=True)()
+    units = peaks.div_(_PEAK).clamp_(min=torch.finfo(peaks.dtype).tiny)
+    return dict(zip(slots, units.split(1), strict=True))
+
+
+def _cargo(slot: Slot, unit: Tensor | None, downlink: bool) -> list[Tensor]:
+    """M, and then the tensors that come back changed, as `_whole_slot` takes them."""
+    m = present(slot.direction)
+    if unit is not None:
+        m = torch.div(m, unit, out=torch.empty_like(m, dtype=torch.float16))
+    state = slot.estimator, *(slot.buffers or {}).values(), *(slot.param, slot.residual) * downlink
+    return [m, *(tensor for tensor in state if tensor is not None)]
+
+
+def _whole_slot(parcel: Parcel, unit: Tensor | None, downlink: bool) -> Slot:
+    """The owner's slot, whose gradient is M."""
     shard: Slot = parcel.label
-    tensors = dict(zip(names, parcel.tensors, strict=True))
-    momentum = tensors.pop("direction")
-    whole = replace(shard, grad=momentum, momentum=momentum, **tensors)  # type: ignore[arg-type]
-    if "param" in tensors:
+    arrived = iter(parcel.tensors)
+    m = next(arrived) if unit is None else next(arrived) * unit
+    whole = replace(shard, grad=m, momentum=None)
+    whole.estimator = None if shard.estimator is None else next(arrived)
+    whole.buffers = {key: next(arrived) for key in shard.buffers or ()}
+    if downlink:
+        whole.param, whole.residual = arrived
         return whole
-    whole.param = parcel.tensors[0] = torch.zeros_like(momentum)
-    whole.step = None
-    scales = shard.layout.scales  # the shards apply the first
-    whole.layout = replace(shard.layout, scales=tuple(scale / scales[0] for scale in scales))
-    return whole
+    gain, scales = 1 if unit is None else _GAIN, shard.layout.scales  # the shards apply the first
+    layout = replace(shard.layout, scales=tuple(gain * scale / scales[0] for scale in scales))
+    return replace(whole, param=m, step=None, layout=layout)
 
 
 def _moments(slot: Slot) -> Tensor:

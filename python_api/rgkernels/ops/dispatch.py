@@ -42,6 +42,16 @@ def backend_on(device: torch.device) -> Backend:
     return load_backend(_choose(device))
 
 
+def describe(device: torch.device, to_the_bit: bool = False) -> str:
+    """All that decides what runs on `device`, as ranks compare it."""
+    name, asked = _choose(device), overrides()
+    table = asked.table_for(device)
+    return (
+        f"the {name} back end ({load_backend(name).describe(device, to_the_bit)}), "
+        f"RGKERNELS_ENGINE={asked.engine} and the tuning table {table and table.digest}"
+    )
+
+
 @cache
 def load_backend(name: str) -> Backend:
     return cast(Backend, importlib.import_module(_MODULES[name]))

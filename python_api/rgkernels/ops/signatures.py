@@ -18,7 +18,8 @@ _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 def signature_in_python(*tensors: Any) -> Hashable | None:
     """The signature of `tensors`, any of which may be None.
 
-    There is none if one of them is of a subclass, has no memory, or is not a dense tensor at all.
+    There is none if one of them is of a subclass, has no memory, is negated lazily, or is not a
+    dense tensor at all.
     """
     if not all(t is None or _is_plain(t) for t in tensors):
         return None
@@ -29,7 +30,7 @@ def _is_plain(t: Any) -> bool:
     return (
         type(t) in _PLAIN_TYPES
         and t.layout is torch.strided
-        and not (t.is_nested or t.is_meta or t._is_zerotensor())
+        and not (t.is_nested or t.is_meta or t._is_zerotensor() or t.is_neg())
     )
 
 

@@ -1,14 +1,18 @@
 """One-bit packing and the EF21 update as functions."""
 
+from itertools import count
 from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
-from rgkernels.backends.fallback.rounding import stream_key
 from rgkernels.core.operands import COMPUTE_DTYPE
+from rgkernels.core.random_bits import stream_key
 from rgkernels.ops.checks import check_dense, check_dense_float, dense, public_op
 from rgkernels.ops.dispatch import backend_on
+
+_unseeded_calls = count()
 
 
 class PackedSigns(NamedTuple):
@@ -20,19 +24,25 @@ class PackedSigns(NamedTuple):
 
 
 @public_op
-def pack_signs(x: Tensor, *, seed: int = 0) -> PackedSigns:
+def pack_signs(x: Tensor, *, seed: int | None = None) -> PackedSigns:
     """The signs of `x`, eight to a byte, with its mean magnitude.
 
-    One bit cannot say 0, so an exact zero gets a sign hashed from `seed` and its position.
-    Change `seed` from call to call, or the same zeros lean the same way each time.
+    One bit cannot say 0, so an exact zero gets a sign hashed from `seed` and its position. With no
+    `seed`, each call on each rank hashes anew, so that the same zeros do not lean one way.
     """
     check_dense_float(x, "x")
     bits = torch.empty((x.numel() + 7) // 8, dtype=torch.uint8, device=x.device)
     scale = torch.zeros((), dtype=COMPUTE_DTYPE[x.dtype], device=x.device)
     if x.numel():
-        key = stream_key(seed, 0, 0)
+        key = _fresh_key() if seed is None else stream_key(seed, 0, 0)
         backend_on(x.device).pack_signs([dense(x).view(-1)], [bits], [scale], [key])
     return PackedSigns(bits, scale, x.shape)
+
+
+def _fresh_key() -> int:
+    """It follows `torch.manual_seed`, without drawing from any generator."""
+    rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
+    return stream_key(torch.initial_seed(), rank, next(_unseeded_calls))
 
 
 @public_op

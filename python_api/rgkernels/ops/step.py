@@ -1,15 +1,15 @@
 """One step of any method over a list of parameters."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 
 import torch
 
 from rgkernels.backends import Backend
 from rgkernels.backends.staged import buckets
-from rgkernels.core.operands import FULL_SIZE, WRITTEN, Settings, Slot
+from rgkernels.core.buckets import grouped
+from rgkernels.core.operands import Settings, Slot
+from rgkernels.ops.custom_direction import step_with_direction
 from rgkernels.ops.dispatch import backend_on
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -17,13 +17,9 @@ _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 def step(slots: Sequence[Slot], settings: Settings) -> None:
     """Prepare, polar and apply for checked slots, with any strides and on any devices."""
-    by_device = defaultdict(list)
-    for slot in slots:
-        by_device[slot.param.device].append(slot)
-    backends = {device: backend_on(device) for device in by_device}
-
     count_step(slots)
-    for device, local in by_device.items():
+    for local in grouped(slots, lambda slot: slot.param.device):
+        backend = backend_on(local[0].param.device)
         ready: list[Slot] = []
         nearly: list[Slot] = []
         strided: list[Slot] = []
@@ -31,60 +27,62 @@ def step(slots: Sequence[Slot], settings: Settings) -> None:
             if is_dense(slot):
                 ready.append(slot)
             else:
-                slot = _in_memory_order(slot)
+                slot = slot if settings.direction else _in_memory_order(slot)
                 (nearly if _is_dense_but_for_moments(slot) else strided).append(slot)
-        if ready or nearly:  # second moments are small, so they need no buckets
-            with dense_slots(nearly) as copies:
-                backends[device].step(ready + copies, settings)
+        with dense_slots(nearly) as copies:  # second moments are small, so they need no buckets
+            step_dense(backend, ready + copies, settings)
         for bucket in buckets(strided) if strided else ():
             with dense_slots(bucket) as copies:
-                backends[device].step(copies, settings)
+                step_dense(backend, copies, settings)
 
 
 def step_dense(backend: Backend, slots: Sequence[Slot], settings: Settings) -> None:
-    """`step` for slots that are known to be dense, and all on one device that `backend` serves."""
-    if slots:
-        count_step(slots)
+    """`step` for slots that are counted, dense, and all on one device that `backend` serves."""
+    if slots and settings.direction:
+        step_with_direction(backend, slots, settings)
+    elif slots:
         backend.step(slots, settings)
+
+
+def directions(backend: Backend, slots: Sequence[Slot], settings: Settings) -> None:
+    """Turn M into lambda D. Each dense slot has M as its gradient and its parameter, and no
+    momentum. The method's own state advances."""
+    step_dense(backend, slots, settings._replace(moves=False))
 
 
 def count_step(slots: Sequence[Slot]) -> None:
     """Advance the counts that key the rounding of 16-bit parameters."""
-    if counters := [slot.step for slot in slots if slot.step is not None]:
-        if counters[0].is_cpu:  # where torch would make a tensor of the 1 for each of them
-            torch._foreach_add_(counters, counters[0].new_ones(()), alpha=1)
-        else:
-            torch._foreach_add_(counters, 1)
+    advance_counters([slot.step for slot in slots if slot.step is not None])
+
+
+def advance_counters(counters: list[torch.Tensor]) -> None:
+    if counters and counters[0].is_cpu:  # where torch would make a tensor of the 1 for each
+        torch._foreach_add_(counters, counters[0].new_ones(()), alpha=1)
+    elif counters:
+        torch._foreach_add_(counters, 1)
 
 
 @contextmanager
 def dense_slots(slots: Sequence[Slot]) -> Iterator[list[Slot]]:
     """`slots` with contiguous tensors; what had to be copied is written back on exit."""
-    copies = [replace(slot) for slot in slots]
+    copies = [slot.mapped(torch.Tensor.contiguous) for slot in slots]
     for copy in copies:
-        for name in (*FULL_SIZE, "second_moment"):
-            if (tensor := getattr(copy, name)) is not None:
-                setattr(copy, name, tensor.contiguous())
+        if copy.second_moment is not None:
+            copy.second_moment = copy.second_moment.contiguous()
     yield copies
     for slot, copy in zip(slots, copies, strict=True):
-        for name in (*WRITTEN, "second_moment"):
-            if getattr(slot, name) is not getattr(copy, name):
-                getattr(slot, name).copy_(getattr(copy, name))
+        for original, result in zip(slot.written(), copy.written(), strict=True):
+            if original is not result:
+                original.copy_(result)
 
 
 def is_dense(slot: Slot) -> bool:
-    moments = slot.second_moment
-    return _is_dense_but_for_moments(slot) and (moments is None or moments.is_contiguous())
+    return slot.grad.is_contiguous() and all(tensor.is_contiguous() for tensor in slot.written())
 
 
 def _is_dense_but_for_moments(slot: Slot) -> bool:
-    return (
-        slot.param.is_contiguous()
-        and slot.grad.is_contiguous()
-        and (slot.momentum is None or slot.momentum.is_contiguous())
-        and (slot.estimator is None or slot.estimator.is_contiguous())
-        and (slot.residual is None or slot.residual.is_contiguous())
-    )
+    tensors = slot.grad, *slot.written()
+    return all(tensor.is_contiguous() or tensor is slot.second_moment for tensor in tensors)
 
 
 def _in_memory_order(slot: Slot) -> Slot:
@@ -102,10 +100,7 @@ def _in_memory_order(slot: Slot) -> Slot:
         or (slot.second_moment is not None and len(layout.split) > 1)
     ):
         return slot
-    views = replace(slot)
-    for name in FULL_SIZE:
-        if (tensor := getattr(slot, name)) is not None:
-            setattr(views, name, tensor.movedim(1, -1))
+    views = slot.mapped(lambda tensor: tensor.movedim(1, -1))
     if slot.second_moment is not None and layout.rows < layout.cols:
         views.second_moment = slot.second_moment.view(1, *param.shape[1:]).movedim(1, -1)
     return views

@@ -12,6 +12,7 @@ from rgkernels.optim.methods import (
     SignMuon,
     SignSGD,
 )
+from rgkernels.optim.optimizer import MatrixOptimizer
 from rgkernels.optim.qk_clip import qk_clip
 from rgkernels.optim.routing.groups import param_groups
 from rgkernels.optim.trace_log.optimizer import TraceLogRG
@@ -21,6 +22,7 @@ __all__ = [
     "EF21MuonSign",
     "EF21MuonUSign",
     "EF21SignMuon",
+    "MatrixOptimizer",
     "Muon",
     "MuonSign",
     "MuonUSign",

@@ -1,91 +1,119 @@
-"""Saving a checkpoint, and loading one once it is known to belong to this optimizer."""
+"""What a checkpoint holds, and loading one once it is known to fit."""
 
 import warnings
-from collections.abc import Set
-from itertools import chain
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterator, Set
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, StateDict
 
-from rgkernels.optim.auxiliary import ADAMW_MOMENTS
-from rgkernels.optim.groups import GroupedOptimizer
+from rgkernels.core.operands import Slot
+from rgkernels.distributed.rank_state import labelled, unlabelled
+from rgkernels.optim import checks
 from rgkernels.optim.hyperparameters import Group
-from rgkernels.optim.state import State, checked_entry, state_shapes
+from rgkernels.optim.merged_rates import RateWatch
+from rgkernels.optim.routing.regrouping import as_saved, fit_schedulers
+from rgkernels.optim.routing.router import GeneratedName
+from rgkernels.optim.state import Entry, State, checked_entry, fitted, placed
+
+if TYPE_CHECKING:
+    from rgkernels.optim.optimizer import MatrixOptimizer
+
+# Stands for an `adjust_lr_fn` that is a function, which `weights_only` could not load.
+_A_FUNCTION = "a function"
 
 
-class CheckpointedOptimizer(GroupedOptimizer):
-    def state_dict(self) -> StateDict:
-        """As in torch, except that NumPy's numbers become Python's, which `weights_only` loads."""
-        saved = super().state_dict()
-        groups = [{k: _plain(v) for k, v in group.items()} for group in saved["param_groups"]]
-        return {**saved, "param_groups": groups}
+def whole_state(optimizer: "MatrixOptimizer") -> defaultdict[Tensor, Any]:
+    """The state to save. Once there is any, a parameter that trains but has had no gradient gets
+    the zeros that it would start from, since `torch.distributed.checkpoint` will ask for them."""
+    states, strategy = defaultdict(dict, optimizer.state), optimizer._strategy
+    listed = [(g, p) for g in optimizer.param_groups for p in g["params"]] if states else []
+    for index, (group, param) in enumerate(listed):
+        if param.requires_grad and not states.get(param):
+            entries = optimizer._entries(group, param)
+            state = states[param] = fitted({}, entries, param)
+            if group["use_muon"]:
+                fields = {entry.field: state[key] for key, entry in entries.items()}
+                layout = optimizer._layout(group, param.shape)
+                strategy.fit(
+                    state, Slot(layout, index, param, param, None, fields.get("estimator"))
+                )
+    return defaultdict(
+        dict, {key: labelled(state, strategy.label) for key, state in states.items()}
+    )
 
-    def load_state_dict(self, state_dict: StateDict) -> None:
-        """As in torch, except that state keeps its dtype and is not cast to the parameter's.
 
-        A checkpoint that does not fit raises, and leaves the optimizer as it was.
-        """
-        saved: StateDict = {}
+@contextmanager
+def loading(optimizer: "MatrixOptimizer") -> Iterator[None]:
+    """Around torch's `load_state_dict`. As hooks, the checks see what the user's pre-hooks made,
+    and the state is in place before the user's post-hooks run."""
+    states: dict[Tensor, State] = {}
+    count = len(optimizer.param_groups)
 
-        def check(_: Optimizer, final: StateDict) -> StateDict:
-            saved.update(self._checked_checkpoint(final))
-            # torch would cast the parameters' state, so it gets only what belongs to none.
-            ids = {saved_id for group in saved["param_groups"] for saved_id in group["params"]}
-            return {**saved, "state": {k: v for k, v in saved["state"].items() if k not in ids}}
-
-        def place_state(_: Optimizer) -> None:
-            ids = chain.from_iterable(group["params"] for group in saved["param_groups"])
-            params = chain.from_iterable(group["params"] for group in self.param_groups)
-            for saved_id, param in zip(ids, params, strict=True):
-                for key, value in saved["state"].get(saved_id, {}).items():
-                    moved = value.to(param.device) if isinstance(value, Tensor) else value
-                    self.state[param][key] = moved
-
-        # As hooks, these see what the user's pre-hooks made and run before the user's post-hooks.
-        with (
-            self.register_load_state_dict_pre_hook(check),
-            self.register_load_state_dict_post_hook(place_state, prepend=True),
-        ):
-            super().load_state_dict(state_dict)
-
-    def _checked_checkpoint(self, checkpoint: StateDict) -> StateDict:
-        """`checkpoint`, with the group keys that it lacks taken from this optimizer."""
-        saved_groups = checkpoint["param_groups"]
-        sizes = [[len(g["params"]) for g in groups] for groups in (saved_groups, self.param_groups)]
-        if sizes[0] != sizes[1]:
-            return checkpoint  # for torch to refuse
-        groups = []
-        for number, (own, saved) in enumerate(zip(self.param_groups, saved_groups, strict=True)):
-            groups.append(_loaded_group(number, own, saved))
-            group = {**groups[-1], "params": own["params"]}
-            self._check_group(number, group)
-            foreign = not own["use_muon"] or saved.get("method") != own["method"]
-            for position, param in enumerate(own["params"]):
-                state = checkpoint["state"].get(saved["params"][position], {})
-                try:
-                    self._check_saved_state(group, param, state, foreign)
-                except ValueError as error:
-                    raise self._blame(error, number, own, position) from None
-        others = {
-            _saved_method(s) for s, g in zip(saved_groups, groups, strict=True) if g["use_muon"]
+    def check(_: Optimizer, saved: StateDict) -> StateDict:
+        own, left_out = optimizer.param_groups, optimizer._left_out
+        if regrouped := as_saved([*own, *left_out], saved["param_groups"]):
+            own, left_out = list(map(optimizer._completed, regrouped[0])), regrouped[1]
+        if [len(g["params"]) for g in own] != [len(g["params"]) for g in saved["param_groups"]]:
+            return saved  # for torch to refuse
+        loaded = [
+            _loaded_group(n, *pair)
+            for n, pair in enumerate(zip(own, saved["param_groups"], strict=True))
+        ]
+        optimizer._check_groups(loaded)
+        states.update(_loaded_states(optimizer, loaded, saved))
+        _warn_of_other_methods(saved["param_groups"], optimizer._method.name)
+        optimizer.param_groups, optimizer._left_out = own, left_out
+        # torch would cast the parameters' state, so it gets only what belongs to none.
+        ids = [group["params"] for group in saved["param_groups"]]
+        taken = {key for keys in ids for key in keys}
+        return {
+            "state": {key: value for key, value in saved["state"].items() if key not in taken},
+            "param_groups": [g | {"params": keys} for g, keys in zip(loaded, ids, strict=True)],
         }
-        for other in others - {self._method_name()}:
-            _warn_of_other_method(other, self._method_name())
-        return {**checkpoint, "param_groups": groups}
 
-    def _check_saved_state(self, group: Group, param: Tensor, state: State, foreign: bool) -> None:
-        """Raise unless `state` fits `param`. If it is `foreign`, all of it must be of use here."""
-        if group["use_muon"]:
-            shapes = state_shapes(self.method, param.shape, self._layout(group, param.shape))
-        else:
-            shapes = dict.fromkeys(ADAMW_MOMENTS, param.shape)
-            _refuse_partial(state, {"exp_avg", "exp_avg_sq", "step"})
-        for key in shapes.keys() & state.keys():
-            checked_entry(state, key, shapes[key])
-        if foreign:
-            _refuse_unused(state, {*shapes, "step"})
+    def finish(_: Optimizer) -> None:
+        optimizer.state.update(states)
+        optimizer._rates = RateWatch()  # the loaded rates are the run's own
+        optimizer._strategy.assign_owners(optimizer._sizes_of_work())
+        if len(optimizer.param_groups) != count:
+            fit_schedulers(optimizer)
+
+    with (
+        optimizer.register_load_state_dict_pre_hook(check),
+        optimizer.register_load_state_dict_post_hook(finish, prepend=True),
+    ):
+        yield
+
+
+def _loaded_states(
+    optimizer: "MatrixOptimizer", loaded: list[Group], checkpoint: StateDict
+) -> Iterator[tuple[Tensor, State]]:
+    index = 0
+    for group, saved in zip(loaded, checkpoint["param_groups"], strict=True):
+        is_foreign = not group["use_muon"] or saved.get("method") != group["method"]
+        for param, key in zip(group["params"], saved["params"], strict=True):
+            if state := unlabelled(checkpoint["state"].get(key, {}), optimizer._strategy.label):
+                with checks.blaming(loaded, index):
+                    _check_saved_state(state, optimizer._entries(group, param), param, is_foreign)
+                    state = placed(state, param)
+                yield param, state
+            index += 1
+
+
+def saved_group(group: Group) -> Group:
+    """`group` in values that `torch.load(weights_only=True)` reads.
+
+    A generated name is saved as an empty dict, which `torch.distributed.checkpoint` passes over.
+    That demands every other key of the loading optimizer, and a checkpoint need not have names.
+    """
+    saved: Group = {k: {} if isinstance(v, GeneratedName) else _plain(v) for k, v in group.items()}
+    if callable(saved.get("adjust_lr_fn")):
+        saved["adjust_lr_fn"] = _A_FUNCTION
+    return saved
 
 
 def _plain(value: Any) -> Any:
@@ -94,36 +122,46 @@ def _plain(value: Any) -> Any:
     return value.tolist() if isinstance(value, np.generic | np.ndarray) else value
 
 
+def _uses_method(saved: Group) -> bool:
+    """Other packages' checkpoints have no `use_muon`."""
+    return bool(saved.get("use_muon", "betas" not in saved))
+
+
 def _loaded_group(number: int, own: Group, saved: Group) -> Group:
     """Group `number` as it will be after loading: `saved`, and `own` where that is silent."""
     if "dampening" in saved:  # its momentum_buffer is a sum, where ours is a mean
         raise ValueError("This is a checkpoint of SGD: load only the model's weights from it")
-    use_muon = saved.get("use_muon", "betas" not in saved)
-    if bool(use_muon) != bool(own["use_muon"]):
+    if _uses_method(saved) != bool(own["use_muon"]):
         raise ValueError(
             f"Group {number} has use_muon={own['use_muon']}, but the checkpoint's was trained by "
-            f"{'a matrix method' if use_muon else 'Adam'}: build the groups as they were when it "
-            "was saved, or load only the model's weights"
+            f"{'Adam' if own['use_muon'] else 'a matrix method'}: build the groups as they were "
+            "when it was saved, or load only the model's weights"
         )
-    names, saved_names = own.get("param_names", []), saved.get("param_names", [])
-    # torch.distributed.checkpoint puts names in "params", and has then matched the state by them.
-    by_position = not any(isinstance(entry, str) for entry in saved["params"])
-    if by_position and list(names) != list(saved_names) and sorted(names) == sorted(saved_names):
-        raise ValueError(
-            f"Group {number} lists its parameters in another order than the checkpoint does, so "
-            f"each would get another's state: list them as {saved_names}"
-        )
-    return {**own, **saved, **({"method": own["method"]} if use_muon else {})}
+    # A saved rate with no ratio beside it is the group's own.
+    group = {key: value for key, value in own.items() if key != "lr_ratio"}
+    group |= {key: value for key, value in saved.items() if key != "name" or value != {}}
+    if group.get("adjust_lr_fn") == _A_FUNCTION:
+        if not callable(own["adjust_lr_fn"]):
+            raise ValueError(
+                f"Group {number} was trained with a function as its adjust_lr_fn, which no "
+                "checkpoint holds: give this optimizer the same one"
+            )
+        group["adjust_lr_fn"] = own["adjust_lr_fn"]
+    return group | {key: own[key] for key in ("params", "param_names", "method") if key in own}
 
 
-def _saved_method(saved: Group) -> str:
-    """The method that trained a matrix group. Other packages' Muons do not record one."""
-    return saved.get("method", "Muon")
-
-
-def _refuse_unused(state: State, keys: Set[str]) -> None:
-    """Raise if `state` holds a tensor besides `keys`."""
-    if unused := [k for k, value in state.items() if k not in keys and isinstance(value, Tensor)]:
+def _check_saved_state(
+    state: State, entries: dict[str, Entry], param: Tensor, is_foreign: bool
+) -> None:
+    """Raise unless `state` fits `param`. If it `is_foreign`, all of it must be of use here."""
+    known = {*entries, "step"}
+    if "exp_avg" in entries:
+        _refuse_partial(state, {"exp_avg", "exp_avg_sq", "step"})
+        known.add("max_exp_avg_sq")
+    for key in (entries.keys() & state.keys()) - {"step"}:
+        checked_entry(state, key, entries[key].shape or param.shape)
+    unused = [key for key, value in state.items() if key not in known and isinstance(value, Tensor)]
+    if unused and is_foreign:
         raise ValueError(
             f"the checkpoint holds its {' and '.join(unused)}, which would be lost. Load it into "
             "the optimizer that saved it, or delete those entries to go on without them"
@@ -139,9 +177,11 @@ def _refuse_partial(state: State, keys: Set[str]) -> None:
         )
 
 
-def _warn_of_other_method(saved: str, own: str) -> None:
-    warnings.warn(
-        f"A checkpoint of {saved} was loaded into {own}. Its hyperparameters apply from now on, "
-        "the learning rate too. Only the state that both keep carries over.",
-        stacklevel=2,
-    )
+def _warn_of_other_methods(saved_groups: list[Group], own: str) -> None:
+    """Other packages' Muons do not record a method."""
+    for other in {g.get("method", "Muon") for g in saved_groups if _uses_method(g)} - {own}:
+        warnings.warn(
+            f"A checkpoint of {other} was loaded into {own}. Its hyperparameters apply from now "
+            "on, the learning rate too. Only the state that both keep carries over.",
+            stacklevel=2,
+        )

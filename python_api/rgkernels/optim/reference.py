@@ -16,8 +16,9 @@ from torch.optim.optimizer import ParamsT, StateDict
 from rgkernels.core.layout import Layout, matrix_layout
 from rgkernels.ops.polar import polar
 from rgkernels.optim import methods
-from rgkernels.optim.auxiliary import ADAMW_DEFAULTS
-from rgkernels.optim.hyperparameters import LAYOUT_KEYS, Group
+from rgkernels.optim.groups import ADAMW_DEFAULTS
+from rgkernels.optim.hyperparameters import Group
+from rgkernels.optim.routing.options import LAYOUT_KEYS
 
 __all__ = [
     "Muon",
@@ -58,8 +59,8 @@ class SingleDeviceMuon(methods.Muon):
         """The process group that shares the work."""
         return None
 
-    def _missing_gradient(self, param: Tensor) -> Tensor:
-        return torch.zeros_like(param)
+    def _gradients(self, params: list[Tensor]) -> list[Tensor | None]:
+        return [torch.zeros_like(param) if param.grad is None else param.grad for param in params]
 
     def _layout(self, group: Group, shape: torch.Size) -> Layout:
         if any(group.get(key) is not None for key in ("adjust_lr_fn", *LAYOUT_KEYS)):

@@ -1,102 +1,125 @@
-"""A parameter's optimizer state: which tensors a method keeps, and in which dtype."""
+"""A parameter's optimizer state, described once: slots, checkpoints and shards all read this."""
 
-from functools import cache
-from operator import attrgetter
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from rgkernels.core.layout import Layout
-from rgkernels.core.operands import COMPUTE_DTYPE, FULL_SIZE, Method, Slot, Stage
-from rgkernels.ops.checks import check_memory
+from rgkernels.core.operands import COMPUTE_DTYPE, ROUNDED, SECOND_MOMENT, Stage, Stages
+from rgkernels.core.rate_rules import Family
+from rgkernels.distributed.dtensor import cut_like, is_dtensor, local, sharding
+from rgkernels.ops.checks import check_memory, has_own_storage
 
 State = dict[str, Any]
 
-SECOND_MOMENT = "second_momentum_buffer"
-# The dtypes that are rounded stochastically, and so count their steps.
-ROUNDED = {torch.bfloat16, torch.float16}
-# A bfloat16 parameter starts with bfloat16 momentum, as in torch.
-_MOMENTUM_DTYPE = {**COMPUTE_DTYPE, torch.bfloat16: torch.bfloat16}
+
+class Method(NamedTuple):
+    """What an optimizer class declares."""
+
+    name: str
+    family: Family
+    buffers: tuple[str, ...]
+    stages: Stages  # of the nearest built-in method
+    is_fused: bool  # its `direction` is still that method's
 
 
-def full_size_keys(method: Method) -> dict[str, str]:
-    """The state that has the parameter's shape, as {field of `Slot`: key in the state}."""
-    keys = {"momentum": "momentum_buffer"}
-    if method.before == Stage.EF21:
-        keys["estimator"] = "grad_estimator"
-    if method.after == Stage.EF21:
-        keys["estimator"] = "dir_estimator"
-    if method.downlink:
-        keys["residual"] = "exact_residual"
-    return keys
+class Entry(NamedTuple):
+    """One tensor of the state. It starts at zero."""
+
+    field: str | None  # of the slot; None puts it among the `buffers`
+    dtype: torch.dtype
+    shape: tuple[int, ...] | None = None  # None is the parameter's, and is sharded as that is
+    otherwise: torch.dtype | None = None  # what it becomes if it is loaded in another dtype
 
 
-def state_shapes(
-    method: Method, shape: tuple[int, ...], layout: Layout
-) -> dict[str, tuple[int, ...]]:
-    """The shape of each tensor that `method` keeps for a parameter of `shape`, the count apart."""
-    shapes = dict.fromkeys(full_size_keys(method).values(), shape)
-    if method.after == Stage.NEURONS:
-        shapes[SECOND_MOMENT] = _neurons(layout)
-    return shapes
+def matrix_entries(
+    method: Method, dtype: torch.dtype, layout: Layout, momentum_dtype: torch.dtype | None = None
+) -> dict[str, Entry]:
+    """The state of a parameter of `dtype` in a matrix group."""
+    wide = COMPUTE_DTYPE.get(dtype, dtype)
+    if momentum_dtype and wide == torch.float32:
+        momentum = Entry("momentum", momentum_dtype)
+    else:  # bfloat16 starts in bfloat16, as in torch, but momentum that is wider stays so
+        momentum = Entry("momentum", dtype if dtype == torch.bfloat16 else wide, otherwise=wide)
+    entries = {"momentum_buffer": momentum}
+    entries |= dict.fromkeys(method.buffers, Entry(None, wide))
+    if method.is_fused and Stage.EF21 in (method.stages.before, method.stages.after):
+        entries[method.buffers[0]] = Entry("estimator", wide)
+    if method.stages.downlink:
+        entries["exact_residual"] = Entry("residual", wide)
+    if method.stages.after == Stage.NEURONS:
+        entries[SECOND_MOMENT] = Entry("second_moment", wide, (layout.batch, sum(layout.neurons)))
+    if dtype in ROUNDED:
+        entries["step"] = Entry("step", torch.int64, ())
+    return entries
 
 
-# The fields of `Slot` that hold an optimizer's tensors, in their order.
-slot_tensors = attrgetter(*FULL_SIZE, "second_moment", "step")
+def adamw_entries(param: Tensor, amsgrad: bool) -> dict[str, Entry]:
+    """torch's, except that the moments of a 16-bit parameter are float32."""
+    widens = param.dtype in ROUNDED and has_own_storage(local(param))
+    dtype = torch.float32 if widens else param.dtype
+    entries = {
+        "step": Entry("step", torch.float32, ()),
+        "exp_avg": Entry("mean", dtype),
+        "exp_avg_sq": Entry("square", dtype),
+    }
+    return entries | {"max_exp_avg_sq": Entry("peak", dtype)} if amsgrad else entries
 
 
-@cache
-def slot_keys(method: Method) -> tuple[Any, ...]:
-    """The state's key for a slot's momentum, estimator, residual and second moment, or None."""
-    keys = full_size_keys(method)
-    neurons = SECOND_MOMENT if method.after == Stage.NEURONS else None
-    return keys["momentum"], keys.get("estimator"), keys.get("residual"), neurons
-
-
-def fitted_slot(
-    layout: Layout, index: int, param: Tensor, grad: Tensor, state: State, method: Method
-) -> Slot:
-    """The slot of a checked parameter and its `fitted_state`."""
-    return Slot(
-        layout,
-        index,
-        param,
-        grad if grad.dtype is param.dtype else grad.to(COMPUTE_DTYPE[param.dtype]),
-        second_moment=state[SECOND_MOMENT] if method.after == Stage.NEURONS else None,
-        step=state["step"] if param.dtype in ROUNDED else None,
-        **{field: state[key] for field, key in full_size_keys(method).items()},
-    )
-
-
-def fitted_state(state: State, param: Tensor, layout: Layout, method: Method) -> State:
-    """A copy of `state` with every tensor that `method` needs, where `param` now needs it."""
-    dtype = COMPUTE_DTYPE[param.dtype]
-    fitted = dict(state)
-    for key in full_size_keys(method).values():
-        fresh = _MOMENTUM_DTYPE[param.dtype] if key == "momentum_buffer" else dtype
-        if key in state:  # momentum that is wider than a fresh one stays so
-            entry = checked_entry(state, key, param.shape)
-            fitted[key] = entry.to(param.device, fresh if entry.dtype is fresh else dtype)
+def fitted(state: State, entries: dict[str, Entry], param: Tensor) -> State:
+    """A copy of `state` with each of the `entries`, where and as `param` now needs it."""
+    device, result = local(param).device, dict(state)
+    for key, (_, dtype, shape, otherwise) in entries.items():
+        if key == "step" and not isinstance(count := state.get(key, 0), Tensor):
+            # Other optimizers' checkpoints may hold a number.
+            result[key] = torch.full((), count, dtype=dtype, device=device)
+        elif key in state:
+            tensor = checked_entry(state, key, param.shape if shape is None else shape)
+            tensor = tensor.to(device, dtype if tensor.dtype is dtype else otherwise or dtype)
+            result[key] = tensor.resolve_neg() if shape is None else tensor.contiguous()
+        elif shape is None:
+            result[key] = torch.zeros_like(param, dtype=dtype)
         else:
-            fitted[key] = torch.zeros_like(param, dtype=fresh)
-    if method.after == Stage.NEURONS:
-        key, shape = SECOND_MOMENT, _neurons(layout)
-        if key in state:
-            fitted[key] = checked_entry(state, key, shape).to(param.device, dtype).contiguous()
-        else:
-            fitted[key] = torch.zeros(shape, dtype=dtype, device=param.device)
-    if param.dtype in ROUNDED:
-        fitted["step"] = step_counter(state, torch.int64, param.device)
-    return fitted
+            result[key] = torch.zeros(shape, dtype=dtype, device=device)
+    return result
 
 
-def step_counter(state: State, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """The count of steps as a 0-D tensor. Other optimizers' checkpoints may hold a number."""
-    count = state.get("step", 0)
-    if isinstance(count, Tensor):
-        return checked_entry(state, "step", ()).to(device, dtype)
-    return torch.full((), count, dtype=dtype, device=device)
+def placed(state: State, param: Tensor) -> State:
+    """`state` on the parameter's device, with its whole tensors cut as the parameter is."""
+
+    def place(key: str, value: Any) -> Any:
+        if is_dtensor(value) and sharding(value) != sharding(param):
+            raise ValueError(
+                f"its {key} is a shard for other ranks or placements. Save whole tensors "
+                "(get_state_dict with full_state_dict=True), or use torch.distributed.checkpoint, "
+                "to resume on another mesh"
+            )
+        if not isinstance(value, Tensor):
+            return value
+        whole = not is_dtensor(value) and key not in ("step", SECOND_MOMENT)
+        if whole and is_dtensor(param) and value.shape == param.shape:
+            value = cut_like(value, param)
+        return value.to(local(param).device)
+
+    return {key: place(key, value) for key, value in state.items()}
+
+
+def hand_on(states: dict[Tensor, State], before: list[int], params: list[Tensor]) -> None:
+    """Where one of `params` has taken another's place, give it the state of that one, whose id is
+    in `before`. Frameworks swap parameters so, for DTensors too."""
+    listed = set(map(id, params))
+    gone = {id(param): param for param in states if id(param) not in listed}
+    for was, param in zip(before, params, strict=True) if len(before) == len(params) else ():
+        if was in gone and param not in states:
+            states[param] = placed(states[gone[was]], param)
+            del states[gone.pop(was)]
+
+
+def size_in_bytes(entries: dict[str, Entry], param: Tensor) -> int:
+    shapes = ((param.shape if e.shape is None else e.shape, e.dtype) for e in entries.values())
+    return sum(math.prod(shape) * dtype.itemsize for shape, dtype in shapes)
 
 
 def checked_entry(state: State, key: str, shape: tuple[int, ...]) -> Tensor:
@@ -107,13 +130,9 @@ def checked_entry(state: State, key: str, shape: tuple[int, ...]) -> Tensor:
     elif entry.shape != shape:
         fault = f"has shape {tuple(entry.shape)}, not {tuple(shape)}"
     else:
-        check_memory(entry, f"its {key}", written=True)
+        check_memory(local(entry), f"its {key}", written=True)
         return entry
     raise ValueError(
         f"its {key} {fault}. Load a checkpoint of this model with these groups, "
         "or delete optimizer.state[parameter] to start afresh"
     )
-
-
-def _neurons(layout: Layout) -> tuple[int, int]:
-    return layout.batch, sum(layout.neurons)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from rgkernels.backends import Engine, fallback
-from rgkernels.backends.cpu.engine_rule import int16_rule
+from rgkernels.backends.cpu.engine_rule import int16_rule, uses_amx
 from rgkernels.backends.cpu.extension import kernels, unavailable
 from rgkernels.backends.cpu.gram_normals import (
     trace_log_correct,
@@ -30,6 +30,7 @@ __all__ = [
     "adamw_step",
     "add_signs",
     "apply",
+    "describe",
     "ef21_update",
     "engines",
     "pack_signs",
@@ -45,6 +46,10 @@ __all__ = [
 ]
 
 ENGINES = ("int16", *fallback.ENGINES)
+
+
+def describe(device: torch.device, to_the_bit: bool) -> str:
+    return "int16" + " and AMX" * uses_amx() + f" on {kernels().name}" * to_the_bit
 
 
 def engines(stacks: Sequence[Tensor], iteration: Iteration) -> list[Engine]:
@@ -80,7 +85,7 @@ def apply(slots: Sequence[Slot], settings: Settings) -> None:
 def step(slots: Sequence[Slot], settings: Settings) -> None:
     iteration = settings.iteration
     fused, staged = slots, []
-    if settings.method.polar:
+    if settings.stages.polar:
         in_int16 = int16_rule(iteration)
         fused = [slot for slot in slots if in_int16(slot.param, *slot.layout.largest_shape)]
         if len(fused) < len(slots):

@@ -16,12 +16,15 @@ _MIN_AMX_SIDE = 256
 _CPU = torch.device("cpu")
 
 
+def uses_amx() -> bool:
+    return library_rule.has_amx() and not os.environ.get("RGKERNELS_CPU_ISA")
+
+
 def int16_rule(iteration: Iteration) -> Callable[[Tensor, int, int], bool]:
     """Whether the kernels take a tensor's matrices, given their shape."""
     if iteration.precision != "auto":
         return lambda tensor, rows, cols: False
-    asked = overrides()
-    amx = library_rule.has_amx() and not os.environ.get("RGKERNELS_CPU_ISA")
+    asked, amx = overrides(), uses_amx()
     if not (amx or asked.engine or asked.table):
         return lambda tensor, rows, cols: tensor.dtype is not torch.float64
 

@@ -25,11 +25,11 @@ from rgkernels.backends.staged import step_in_stages
 from rgkernels.core.adamw import AdamWSettings, AdamWSlot
 from rgkernels.core.correction import Correction, Layer
 from rgkernels.core.iteration import Iteration
-from rgkernels.core.operands import Method, Settings, Slot, Stage
+from rgkernels.core.operands import Settings, Slot, Stage, Stages
 from rgkernels.core.overrides import overrides, warn_once
 
 ENGINES = ("triton", *fallback.ENGINES)
-_SIGN_SGD = Method(polar=False, after=Stage.SIGN)
+_SIGN_SGD = Stages(polar=False, after=Stage.SIGN)
 
 
 def unavailable(device: torch.device) -> str | None:
@@ -47,6 +47,14 @@ def why_no_triton(device: torch.device) -> str | None:
 def why_no_module(device: torch.device) -> str | None:
     module = runtime.extension()
     return module if isinstance(module, str) else guard.failure(device, MODULE)
+
+
+def describe(device: torch.device, to_the_bit: bool) -> str:
+    table = runtime.shipped_table(device)
+    triton = (
+        "no Triton" if why_no_triton(device) else f"Triton with the table {table and table.digest}"
+    )
+    return f"{triton}, and {'no' if why_no_module(device) else 'the'} CUDA module"
 
 
 def engines(stacks: Sequence[Tensor], iteration: Iteration) -> list[Engine]:
@@ -91,19 +99,19 @@ def apply(slots: Sequence[Slot], settings: Settings) -> None:
 
 
 def step(slots: Sequence[Slot], settings: Settings) -> None:
-    method, iteration = settings[:2]
+    stages, iteration = settings[:2]
     device = slots[0].param.device
     narrows = _float16_rule(device, iteration)
     fused: list[Slot] = []
     staged: list[Slot] = []
     for slot in slots:
         fuses = (
-            narrows(slot.param, *slot.layout.largest_shape) if method.polar else method == _SIGN_SGD
+            narrows(slot.param, *slot.layout.largest_shape) if stages.polar else stages == _SIGN_SGD
         )
         (fused if fuses else staged).append(slot)
     if fused:
         placements = (
-            _trusted(partial(place_slots, fused), device, iteration) if method.polar else []
+            _trusted(partial(place_slots, fused), device, iteration) if stages.polar else []
         )
         if _module_runs(device, _slot_variants(probes.step, fused, settings)):
             unguarded.step(fused, settings, placements)
@@ -214,7 +222,7 @@ def _slot_variants(probe: Any, slots: Sequence[Slot], settings: Settings) -> set
     dtypes = {
         (slot.param.dtype, slot.grad.dtype, getattr(slot.momentum, "dtype", None)) for slot in slots
     }
-    return {(probe, settings.method, settings.moves, *each) for each in dtypes}
+    return {(probe, settings.stages, settings.moves, *each) for each in dtypes}
 
 
 def _module_runs(device: torch.device, variants: set[Variant]) -> bool:

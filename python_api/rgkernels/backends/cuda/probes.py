@@ -23,7 +23,7 @@ from rgkernels.core.adamw import AdamWSettings, AdamWSlot
 from rgkernels.core.correction import Correction, Layer, Record
 from rgkernels.core.iteration import Iteration
 from rgkernels.core.layout import Layout
-from rgkernels.core.operands import COMPUTE_DTYPE, Method, Settings, Slot, Stage
+from rgkernels.core.operands import COMPUTE_DTYPE, Settings, Slot, Stage, Stages
 
 # Several blocks of whole octets; then a stack, with strided parts whose rows are not aligned.
 _LAYOUTS = (
@@ -42,20 +42,20 @@ class Mismatch(ArithmeticError):
     """A kernel's result is not what it was compared with."""
 
 
-def prepare(device: torch.device, method: Method, moves: bool, *dtypes: Any) -> None:
-    for slots, settings in _cases(method, moves, dtypes):
+def prepare(device: torch.device, stages: Stages, moves: bool, *dtypes: Any) -> None:
+    for slots, settings in _cases(stages, moves, dtypes):
         _check("prepare", device, slots, settings)
 
 
-def apply(device: torch.device, method: Method, moves: bool, *dtypes: Any) -> None:
-    for slots, settings in _cases(method, moves, dtypes):
+def apply(device: torch.device, stages: Stages, moves: bool, *dtypes: Any) -> None:
+    for slots, settings in _cases(stages, moves, dtypes):
         spent = [slot.direction for slot in slots]
         _check("apply", device, slots, settings, through=dtypes[:1], ignore=spent)
 
 
-def step(device: torch.device, method: Method, moves: bool, *dtypes: Any) -> None:
-    through = (dtypes[0], torch.float16) if method.polar else dtypes[:1]
-    for slots, settings in _cases(method, moves, dtypes):
+def step(device: torch.device, stages: Stages, moves: bool, *dtypes: Any) -> None:
+    through = (dtypes[0], torch.float16) if stages.polar else dtypes[:1]
+    for slots, settings in _cases(stages, moves, dtypes):
         slots = [replace(slot, direction=None) for slot in slots]
         _check(
             "step", device, slots, settings, through=through, places=place_slots(slots, _NO_TRITON)
@@ -168,18 +168,18 @@ class _Inputs:
         """Mostly nearer to zero than any target but zero, and else beyond every target."""
         return self.choice([-(2**-20), 2**-20] * 4 + [-1.5, 1.5], dtype, *shape)
 
-    def slot(self, index: int, method: Method, dtypes: tuple[Any, ...]) -> Slot:
+    def slot(self, index: int, stages: Stages, dtypes: tuple[Any, ...]) -> Slot:
         layout = _LAYOUTS[index]
         shape, dtype = (layout.batch, layout.rows, layout.cols), COMPUTE_DTYPE[dtypes[0]]
         param, grad = (self.eighths(each, *shape) for each in dtypes[:2])
         momentum = dtypes[2] and self.eighths(dtypes[2], *shape)
         slot = Slot(layout, index, param / 16, grad, momentum, origin=5)
         slot.direction = self.eighths(dtype, *shape)
-        if Stage.EF21 in (method.before, method.after):
+        if Stage.EF21 in (stages.before, stages.after):
             slot.estimator = self.estimator(dtype, *shape)
-        if method.downlink:
+        if stages.downlink:
             slot.residual = self.choice([-2.5, -1.0, 1.0, 2.5], dtype, *shape)
-        if method.after == Stage.NEURONS:
+        if stages.after == Stage.NEURONS:
             slot.second_moment = self.choice([1e-4, 3e-4], dtype, layout.batch, sum(layout.neurons))
         if dtype != param.dtype:
             slot.step = torch.tensor(3, device="cpu")
@@ -187,17 +187,17 @@ class _Inputs:
 
 
 def _cases(
-    method: Method, moves: bool, dtypes: tuple[Any, ...]
+    stages: Stages, moves: bool, dtypes: tuple[Any, ...]
 ) -> Iterator[tuple[list[Slot], Settings]]:
     """Fresh slots, with settings that between them take every branch."""
     plain = Settings(
-        method, _NO_STEPS, 0.25, weight_decay=0.25, momentum=0.5, beta2=0.5, seed=7, moves=moves
+        stages, _NO_STEPS, 0.25, weight_decay=0.25, momentum=0.5, beta2=0.5, seed=7, moves=moves
     )
     lr = torch.tensor(0.25, dtype=torch.float32, device="cpu")
     options = plain._replace(lr=lr, nesterov=True, cautious=True, renormalize=True)
     for settings in (plain, options, plain._replace(coupled=True)):
         inputs = _Inputs()
-        yield [inputs.slot(index, method, dtypes) for index in range(len(_LAYOUTS))], settings
+        yield [inputs.slot(index, stages, dtypes) for index in range(len(_LAYOUTS))], settings
 
 
 def _check(

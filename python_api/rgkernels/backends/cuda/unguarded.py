@@ -1,7 +1,6 @@
 """The ops on the CUDA module, for the guard to probe and then to call."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -12,7 +11,7 @@ from rgkernels.backends.cuda.workspace import Piece, Placement, Workspace, piece
 from rgkernels.backends.native import Row, mark_written, settings_row
 from rgkernels.core.adamw import AdamWSettings, AdamWSlot
 from rgkernels.core.correction import Correction, Layer
-from rgkernels.core.operands import COMPUTE_DTYPE, FULL_SIZE, Settings, Slot, present
+from rgkernels.core.operands import COMPUTE_DTYPE, Settings, Slot, present
 
 
 def prepare(slots: Sequence[Slot], settings: Settings) -> None:
@@ -33,7 +32,7 @@ def step(slots: Sequence[Slot], settings: Settings, placements: Sequence[Placeme
     device = slots[0].param.device
     row, lr = _with_lr(settings, device)
     mark_written([slot.param for slot in slots])
-    if not settings.method.polar:
+    if not settings.stages.polar:
         with runtime.queue(device) as queue:
             queue.sign_step(slots, row, lr)
         return
@@ -115,15 +114,10 @@ def trace_log_project(layers: Sequence[Layer], rule: Correction) -> None:
 
 def _members(slot: Slot, piece: Piece) -> Slot:
     """Some of the members of a slot that is a stack, as a slot."""
-    layout, (_, start, stop) = slot.layout, piece
-    if stop - start == layout.batch:
+    batch, (_, start, stop) = slot.layout.batch, piece
+    if stop - start == batch:
         return slot
-    origin = slot.origin + start * layout.rows * layout.cols
-    members = replace(slot, layout=replace(layout, batch=stop - start), origin=origin)
-    for name in (*FULL_SIZE, "second_moment"):
-        if (tensor := getattr(slot, name)) is not None:
-            setattr(members, name, tensor.view(layout.batch, -1)[start:stop])
-    return members
+    return slot.mapped(lambda tensor: tensor.view(batch, -1)).members(start, stop)
 
 
 def _with_lr(settings: Settings, device: torch.device) -> tuple[Row, Tensor | None]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from rgkernels.backends.fallback.adamw import adamw_step
-from rgkernels.backends.fallback.engine_rule import ENGINES, engines
+from rgkernels.backends.fallback.engine_rule import ENGINES, describe, engines
 from rgkernels.backends.fallback.geometry import (
     trace_log_correct,
     trace_log_normals,
@@ -29,6 +29,7 @@ __all__ = [
     "adamw_step",
     "add_signs",
     "apply",
+    "describe",
     "ef21_update",
     "engines",
     "pack_signs",

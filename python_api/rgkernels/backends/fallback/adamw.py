@@ -10,8 +10,9 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 from torch.utils._foreach_utils import _get_fused_kernels_supported_devices
 
-from rgkernels.backends.fallback.rounding import store_rounded, stream_key
+from rgkernels.backends.fallback.rounding import store_rounded
 from rgkernels.core.adamw import AdamWSettings, AdamWSlot
+from rgkernels.core.random_bits import stream_key
 
 # Entries that are widened at a time. A CPU wants them in cache; a GPU wants few, full launches.
 _CPU_PIECE, _DEVICE_PIECE = 1 << 18, 1 << 24

@@ -12,12 +12,18 @@ from rgkernels.backends.library import has_full_float32
 from rgkernels.core.iteration import Iteration
 from rgkernels.core.overrides import overrides
 from rgkernels.core.plans import ARITHMETIC, PLAIN, Plan, best_plan
+from rgkernels.core.tables import architecture
 
 ENGINES = ("float16", "bfloat16", "float32")
 # Up to this side float32 costs a CPU no more than bfloat16 does.
 _MAX_FLOAT32_SIDE = 64
 # From here the Gram form saves more products than bfloat16, which cannot bear it, gains in rate.
 MAX_BFLOAT16_ASPECT = 12
+
+
+def describe(device: torch.device, to_the_bit: bool) -> str:
+    large = _default(device, 1024, 1024)
+    return f"torch's {large} products" + f" on {architecture(device)}" * to_the_bit
 
 
 def engines(stacks: Sequence[Tensor], iteration: Iteration) -> list[Engine]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from rgkernels.backends.fallback.rounding import random_bits
+from rgkernels.core.random_bits import random_bits
 
 
 def sign_(x: Tensor) -> Tensor:

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from rgkernels.backends.fallback.rounding import store_rounded, stream_key
+from rgkernels.backends.fallback.rounding import store_rounded
 from rgkernels.backends.fallback.signs import compress_, ef21_update, sign_
 from rgkernels.core.operands import COMPUTE_DTYPE, Settings, Slot, Stage, direction_stacks, present
+from rgkernels.core.random_bits import stream_key
 
 
 def prepare(slots: Sequence[Slot], settings: Settings) -> None:
@@ -18,10 +19,10 @@ def prepare(slots: Sequence[Slot], settings: Settings) -> None:
     else:
         _advance(slots, directions, settings)
     for slot in slots:
-        if settings.method.before == Stage.NEURONS:
+        if settings.stages.before == Stage.NEURONS:
             _equilibrate(slot)
         else:
-            _compress(slot, settings.method.before)
+            _compress(slot, settings.stages.before)
 
 
 def _advance(slots: Sequence[Slot], directions: list[Tensor], settings: Settings) -> None:
@@ -48,10 +49,10 @@ def _advance(slots: Sequence[Slot], directions: list[Tensor], settings: Settings
 
 def apply(slots: Sequence[Slot], settings: Settings) -> None:
     for slot in slots:
-        if settings.method.after == Stage.NEURONS:
+        if settings.stages.after == Stage.NEURONS:
             _normalize_neurons(slot, settings)
         else:
-            _compress(slot, settings.method.after)
+            _compress(slot, settings.stages.after)
 
     directions, parts = [present(slot.direction) for slot in slots], direction_stacks(slots)
     scales = [scale for slot in slots for scale in slot.layout.scales]
@@ -72,7 +73,7 @@ def apply(slots: Sequence[Slot], settings: Settings) -> None:
     if isinstance(lr, Tensor):
         torch._foreach_mul_(directions, -lr.reshape(()))
 
-    if settings.method.downlink:
+    if settings.stages.downlink:
         for slot in slots:
             _downlink(slot, settings.seed)
     else:
@@ -93,14 +94,9 @@ def _compress(slot: Slot, stage: Stage) -> None:
         direction.copy_(estimator)
 
 
-def _logical_parts(slot: Slot) -> list[Tensor]:
-    parts = slot.layout.parts(present(slot.direction))
-    return [part.mT if slot.layout.transposed else part for part in parts]
-
-
 def _equilibrate(slot: Slot) -> None:
     """Scale each row of M to the norm |M| / sqrt(rows)."""
-    for part in _logical_parts(slot):
+    for part in slot.layout.logical_parts(present(slot.direction)):
         peak = part.abs().amax((1, 2), keepdim=True).clamp_(min=1e-30)  # keeps the squares in range
         energies = (part / peak).square_().sum(2, keepdim=True)
         target = energies.mean(1, keepdim=True).sqrt_() * peak
@@ -111,7 +107,9 @@ def _normalize_neurons(slot: Slot, settings: Settings) -> None:
     """Divide each neuron by its running RMS, and keep the matrix's norm."""
     layout = slot.layout
     moments = present(slot.second_moment).view(layout.batch, -1).split(layout.neurons, dim=1)
-    for part, moment in zip(_logical_parts(slot), moments, strict=True):
+    for part, moment in zip(
+        slot.layout.logical_parts(present(slot.direction)), moments, strict=True
+    ):
         neurons = part if part.shape[1] >= part.shape[2] else part.mT
         width = neurons.shape[2]
         if settings.renormalize:

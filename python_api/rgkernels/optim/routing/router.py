@@ -21,6 +21,10 @@ Params = Iterable[Tensor] | Iterable[tuple[str, Tensor]]
 DEFAULT_ADAMW_LR = 3e-4
 
 
+class GeneratedName(str):
+    """A group's name that the user did not choose."""
+
+
 class Router:
     """The keywords of `param_groups`, checked and kept, for any number of models or parameters.
 
@@ -165,6 +169,7 @@ class Router:
             "use_muon": False,
             "lr": self.adamw_lr,
             "betas": self.adamw_betas,
+            "eps": 1e-8,  # or ZeroRedundancyOptimizer would fill in the method's
             "weight_decay": 0.0 if reading.role is Role.VECTOR else self.adamw_weight_decay,
             **{key: value for key, value in own.items() if key not in LAYOUT_KEYS},
         }
@@ -173,7 +178,7 @@ class Router:
 def distinct_name(name: str, taken: Collection[str]) -> str:
     """`name`, with a number if it is taken."""
     numbered = (f"{name}_{number}" for number in count(2))
-    return next(choice for choice in chain([name], numbered) if choice not in taken)
+    return type(name)(next(choice for choice in chain([name], numbered) if choice not in taken))
 
 
 def _title(reading: Reading, keys: Group, own: Group) -> str:
@@ -184,7 +189,7 @@ def _title(reading: Reading, keys: Group, own: Group) -> str:
         words = ["hidden", *["stacked"] * bool(keys.get("batch_dims"))]
         words += ["conv1d"] * (keys.get("batch_dims") == 0 and len(reading.shape) == 3)
         words += [key for key in ("transposed", "split") if keys.get(key)]
-    return "_".join(words + sorted(own.keys() - {"use_muon", *LAYOUT_KEYS}))
+    return GeneratedName("_".join(words + sorted(own.keys() - {"use_muon", *LAYOUT_KEYS})))
 
 
 def _checked(options: Any, also_known: Collection[str]) -> list[tuple[str, Group]]:

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rgkernels.backends.fallback.rounding import stream_key
 from rgkernels.core.correction import Correction, Layer, check_rank
 from rgkernels.core.operands import COMPUTE_DTYPE, present
+from rgkernels.core.random_bits import stream_key
 from rgkernels.distributed.dtensor import is_dtensor, local
 from rgkernels.distributed.gather import map_gathered
 from rgkernels.ops.checks import check_memory, has_own_storage

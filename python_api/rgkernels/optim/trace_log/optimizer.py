@@ -12,11 +12,8 @@ from torch import Tensor
 from torch.optim.optimizer import Optimizer, StateDict
 
 from rgkernels.core.correction import DEFAULT_RIDGE, Correction
-from rgkernels.distributed.consistency import check_consistent
-from rgkernels.distributed.dtensor import is_dtensor, links_of, sharding
-from rgkernels.distributed.link import Link
 from rgkernels.optim.dummy_step import is_dummy_step
-from rgkernels.optim.ranks import unscale_together
+from rgkernels.optim.grad_scaler import unscale_together
 from rgkernels.optim.trace_log import checkpoint
 from rgkernels.optim.trace_log.due_step import correct, snapshot, why_skipped
 from rgkernels.optim.trace_log.records import Entry, SpectraLog, StepLog
@@ -165,34 +162,19 @@ class TraceLogRG(OptimizerWrapper):
     def _step(self, closure: Closure) -> Any:
         if "found_inf" in vars(self) and not unscale_together(self, self.process_group):
             return None
-        if closure is None and not self.state and self._is_dummy_step():
+        if closure is None and not self.state and is_dummy_step(self.base):
             return self.base.step()  # which creates its state
         number = self._clocks.step + 1
         if number > self.warmup_steps and number % self.apply_every_steps == 0:
             return self._due_step(number, closure)
         return self._base_step(closure)
 
-    @torch._disable_dynamo  # torch.compiler.disable would import the compiler with this module
-    def _is_dummy_step(self) -> bool:
-        """A real step may have a rate of zero too, and a gradient on only some of the ranks."""
-        if any(group.get("lr", 1) != 0 for group in self.param_groups):
-            return False
-        params = [weight.param for weight in self._weights.current().values()]
-        meshes = {sharding(param): param for param in params if is_dtensor(param)}
-        links = [link for param in meshes.values() for link in links_of(param)]
-        if self._has_local_gradients:
-            links.append(Link(self.process_group, params[0].device))
-        here = is_dummy_step(self.base)
-        if not links:
-            return here
-        return check_consistent(links, ["a step at a rate of zero"], [here]) == [2]  # on all ranks
-
     def _base_step(self, closure: Closure) -> Any:
         loss = self.base.step() if closure is None else self.base.step(closure)
         self._clocks.step += 1
         return loss
 
-    @torch._disable_dynamo
+    @torch._disable_dynamo  # torch.compiler.disable would import the compiler with this module
     def _due_step(self, number: int, closure: Closure) -> Any:
         self._log.settle()
         watched = self._update_ranks(number)
