@@ -20,11 +20,11 @@ inline py::object call(py::handle method, py::handle self) {
 class Signature {
  public:
   // False if `object` has no signature.
-  bool add(py::handle object) {
+  bool add(py::handle object, bool may_be_negated) {
     if (object.is_none()) return append({-1});
     const py::handle type = py::type::handle_of(object);
     if (!type.is(tensor_type) && !type.is(parameter_type)) return false;
-    if (call(is_negated, object).ptr() == Py_True) return false;
+    if (may_be_negated && call(is_negated, object).ptr() == Py_True) return false;
     dlpack::Tensor tensor;
     if (dlpack::exchange->describe(object.ptr(), &tensor)) {  // it is sparse, nested or on "meta"
       PyErr_Clear();
@@ -61,8 +61,9 @@ class Signature {
 inline PyObject* signature_of(PyObject*, PyObject* const* tensors, Py_ssize_t count) {
   try {
     Signature signature;
+    // Only the first two, a parameter and its gradient, come from outside.
     for (Py_ssize_t i = 0; i < count; ++i) {
-      if (!signature.add(tensors[i])) Py_RETURN_NONE;
+      if (!signature.add(tensors[i], i < 2)) Py_RETURN_NONE;
     }
     return signature.bytes().release().ptr();
   } catch (py::error_already_set& error) {

@@ -7,6 +7,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import rgkernels
+from rgkernels.backends import fallback
 from rgkernels.backends.fallback import engine_rule
 from rgkernels.core.iteration import DEFAULT_COEFFICIENTS, make_iteration
 from rgkernels.core.overrides import overriding
@@ -71,14 +72,14 @@ def test_float16_keeps_zeros_and_keeps_a_nan_to_its_matrix(device, eps):
 
 
 def test_float16_takes_sixty_n_cubed_on_torchs_own_float16_products():
-    with rgkernels.use_backend("torch"), FlopCounterMode(display=False) as counter:
+    with FlopCounterMode(display=False) as counter:
         counter.flop_registry[torch.ops.aten.baddbmm_] = counter.flop_registry[
             torch.ops.aten.baddbmm
         ]
         y = torch.randn(2, 64, 256)
-        result = rgkernels.polar(y, precision="float16")
+        fallback.polar([y], [y], ITERATION._replace(precision="float16"))
     assert counter.get_total_flops() == 2 * 60 * 64**3
-    assert torch.equal(64 * result, (64 * result).half().float())
+    assert torch.equal(64 * y, (64 * y).half().float())
 
 
 @schedules

@@ -18,6 +18,7 @@ class Overrides(NamedTuple):
     engine: str | None = None
     table: Table | None = None
     checks_steps: bool = False
+    instruction_set: str | None = None
 
     def table_for(self, device: torch.device) -> Table | None:
         """The table, if it is for this kind of device."""
@@ -43,14 +44,14 @@ class Overrides(NamedTuple):
 _in_this_thread: ContextVar[dict[str, Any] | None] = ContextVar("rgkernels", default=None)
 
 
+# A step asks several times, and `os.environ.get` takes a microsecond for each name that is unset.
+_ENVIRONMENT: Any = os.environ
+_NAMES = ("BACKEND", "ENGINE", "TUNING", "CHECK", "CPU_ISA")
+_KEYS = [_ENVIRONMENT.encodekey(f"RGKERNELS_{name}") for name in _NAMES]
+
+
 def overrides() -> Overrides:
-    read = os.environ.get
-    found = _of_process(
-        read("RGKERNELS_BACKEND"),
-        read("RGKERNELS_ENGINE"),
-        read("RGKERNELS_TUNING"),
-        read("RGKERNELS_CHECK"),
-    )
+    found = _of_process(*map(_ENVIRONMENT._data.get, _KEYS))
     local = _in_this_thread.get()
     return found._replace(**local) if local else found
 
@@ -66,16 +67,12 @@ def overriding(**fields: Any) -> Iterator[None]:
 
 
 @cache
-def _of_process(
-    backend: str | None, engine: str | None, path: str | None, check: str | None
-) -> Overrides:
+def _of_process(*values: Any) -> Overrides:
+    backend, engine, path, check, isa = (os.fsdecode(value) if value else None for value in values)
     if engine and engine not in ENGINES:
         raise ValueError(f"RGKERNELS_ENGINE takes one of {', '.join(ENGINES)}, not {engine!r}")
     return Overrides(
-        backend or None,
-        engine or None,
-        read_table(path) if path else None,
-        check not in (None, "", "0"),
+        backend, engine, read_table(path) if path else None, check not in (None, "0"), isa
     )
 
 

@@ -22,6 +22,7 @@ from rgkernels.ops.polar import polar
 from rgkernels.optim import checkpoints, checks, groups
 from rgkernels.optim.dummy_step import is_dummy_step
 from rgkernels.optim.grad_scaler import unscale_together
+from rgkernels.optim.hooks import is_watched
 from rgkernels.optim.hyperparameters import Group, adamw_settings, group_layout, group_settings
 from rgkernels.optim.in_backward import refuse_loss_scaling, stepping_in_backward
 from rgkernels.optim.merged_rates import RateWatch
@@ -191,9 +192,15 @@ class MatrixOptimizer(Optimizer):
     def step(self, closure: None = None) -> None: ...
     @overload
     def step(self, closure: Callable[[], float]) -> float: ...
-    @torch._disable_dynamo  # the kernels take pointers, which torch.compile cannot trace
     def step(self, closure: Callable[[], float] | None = None) -> float | None:
         """Take one step, and return the loss of `closure` if there is one."""
+        step = self._hooked_step if is_watched(self) else self._bare_step
+        return step() if closure is None else step(closure)
+
+    step.hooked = True  # type: ignore[attr-defined]  # or torch would always wrap it
+
+    @torch._disable_dynamo  # the kernels take pointers, which torch.compile cannot trace
+    def _bare_step(self, closure: Callable[[], float] | None = None) -> float | None:
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -204,6 +211,8 @@ class MatrixOptimizer(Optimizer):
             if "found_inf" not in vars(self) or unscale_together(self, self.process_group):
                 self._step()
         return loss
+
+    _hooked_step = Optimizer.profile_hook_step(_bare_step)
 
     def _step(self, only: set[int] | None = None) -> None:
         """Step every parameter with a gradient, or `only` those with these ids."""

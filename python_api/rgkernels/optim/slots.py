@@ -6,6 +6,7 @@ when the signature of its tensors, or its group's layout, is not the last one th
 
 from collections.abc import Callable, Hashable, MutableMapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -25,18 +26,19 @@ from rgkernels.optim.hyperparameters import Group, checked_momentum_dtype, layou
 from rgkernels.optim.state import Entry, Method, State, adamw_entries, fitted, matrix_entries
 
 _MATRIX_FIELDS = ("momentum", "estimator", "residual", "second_moment", "step")
+_NO_STATE: State = {}
 _ADAMW_FIELDS = ("mean", "square", "step", "peak")
 
 
 @dataclass(slots=True)
 class _Passed:
-    """What the full checks made of a parameter. It stands while its first two fields do."""
+    """What the full checks made of a parameter. It stands while its last two fields do."""
 
-    signature: Hashable
-    options: Any
     keys: tuple[Any, ...]  # the state's key or None for each of the slot's fields, then its buffers
-    layout: Any
-    place: tuple[torch.device, bool]  # its device, and whether its slot is dense
+    make_slot: Callable[..., Any]  # from the parameter, the gradient and those tensors
+    place: Any = None  # a matrix's device, and whether its slot is dense
+    signature: Hashable = None
+    options: Any = None
 
 
 class SlotMaker:
@@ -59,42 +61,40 @@ class SlotMaker:
         work = Work({}, {}, states)
         signature_of = _signature_reader(strategy)
         new_states: dict[Tensor, State] = {}
-        places, seen, first = set(), set(), 0
+        places, seen, first, remembered = set(), set(), 0, self._passed
         for group, rule in zip(groups, settings, strict=True):
             is_matrix = isinstance(rule, Settings)
             batches: dict[Any, list[Any]] = work.matrices if is_matrix else work.auxiliary
             slots = batches.setdefault(rule, [])
             options = layout_options(group) if is_matrix else bool(group.get("amsgrad"))
             for index, param in enumerate(group["params"], first):
-                if (grad := grads[index]) is None or id(param) in seen:
+                if (grad := grads[index]) is None or (identity := id(param)) in seen:
                     continue
-                seen.add(id(param))
-                state, passed = states.get(param, {}), self._passed.get(index)
-                tensors: Any = passed and [*map(state.get, passed.keys)]
-                if not (
-                    passed
-                    and passed.signature == signature_of(param, grad, *tensors)
-                    and passed.options == options
-                ):
-                    with checks.blaming(groups, index):
-                        layout = layout_of(group, param.shape) if is_matrix else None
-                        grad, state, passed = self._checked(group, layout, param, grad, state)
-                    new_states[param], tensors = state, [*map(state.get, passed.keys)]
-                    passed.signature, passed.options = signature_of(param, grad, *tensors), options
-                    if passed.signature is not None and param.numel() and not strategy.label:
-                        self._passed[index] = passed
-                    if is_matrix and not param.numel():  # it has state, but no work
+                seen.add(identity)
+                state = states.get(param, _NO_STATE)
+                if (passed := remembered.get(index)) and passed.options == options:
+                    tensors: Any = (param, grad, *map(state.get, passed.keys))
+                    if passed.signature == signature_of(*tensors):
+                        slots.append(passed.make_slot(*tensors))
+                        places.add(passed.place)
                         continue
-                if not is_matrix:
-                    slots.append(AdamWSlot(index, param, grad, *tensors))
-                    slots[-1].dense = passed.place[1]
+                with checks.blaming(groups, index):
+                    layout = layout_of(group, param.shape) if is_matrix else None
+                    grad, state, passed = self._checked(group, layout, index, param, grad, state)
+                new_states[param] = state
+                if is_matrix and not param.numel():  # it has state, but no work
                     continue
-                slots.append(_matrix_slot(passed, index, param, grad, tensors))
+                tensors = (param, grad, *map(state.get, passed.keys))
+                slots.append(passed.make_slot(*tensors))
                 places.add(passed.place)
-                if strategy.label:
+                passed.signature, passed.options = signature_of(*tensors), options
+                if is_matrix and strategy.label:  # a signature does not cover that state
                     strategy.fit(state, slots[-1])
+                elif passed.signature is not None:
+                    remembered[index] = passed
             first += len(group["params"])
 
+        places.discard(None)
         # A back end that was requested, and cannot run, raises here.
         backends = [backend_on(device) for device, _ in places]
         checks.refuse_shared(list(chain.from_iterable(work.matrices.values())))
@@ -114,7 +114,13 @@ class SlotMaker:
         return matrix_entries(self._method, param.dtype, layout, dtype)
 
     def _checked(
-        self, group: Group, layout: Layout | None, param: Tensor, grad: Tensor, state: State
+        self,
+        group: Group,
+        layout: Layout | None,
+        index: int,
+        param: Tensor,
+        grad: Tensor,
+        state: State,
     ) -> tuple[Tensor, State, _Passed]:
         """The full checks. Returns the gradient and a copy of the state, fitted to `param`."""
         grad = checks.checked_gradient(param, grad, is_matrix=layout is not None)
@@ -128,24 +134,21 @@ class SlotMaker:
                 backend_on(device)  # which raises if it was requested, and cannot run
             grad, dense = _laid_out_alike(param, grad, state, entries)
             keys = tuple(map(key_of.get, _ADAMW_FIELDS))
-            return grad, state, _Passed(None, None, keys, None, (device, dense))
+            return grad, state, _Passed(keys, partial(AdamWSlot, index, dense=dense))
         if grad.dtype is not param.dtype:
             grad = grad.to(COMPUTE_DTYPE[param.dtype])
-        buffers = (key for key, entry in entries.items() if entry.field is None)
+        buffers = tuple(key for key, entry in entries.items() if entry.field is None)
         keys = (*map(key_of.get, _MATRIX_FIELDS), *buffers)
-        passed = _Passed(None, None, keys, layout, (device, False))
-        slot = _matrix_slot(passed, 0, param, grad, [*map(state.get, keys)])
-        passed.place = device, is_dense(slot.mapped(local))
-        return grad, state, passed
+        make_slot: Any = partial(Slot, layout, index)
+        if buffers:
+            make_slot = partial(_with_buffers, make_slot, buffers)
+        slot = make_slot(param, grad, *map(state.get, keys))
+        return grad, state, _Passed(keys, make_slot, (device, is_dense(slot.mapped(local))))
 
 
-def _matrix_slot(passed: _Passed, index: int, param: Tensor, grad: Tensor, tensors: Any) -> Slot:
-    if len(tensors) == len(_MATRIX_FIELDS):
-        return Slot(passed.layout, index, param, grad, *tensors)
-    slot = Slot(passed.layout, index, param, grad, *tensors[: len(_MATRIX_FIELDS)])
-    named: Any = list(zip(passed.keys, tensors, strict=True))
-    slot.buffers = dict(named[len(_MATRIX_FIELDS) :])
-    return slot
+def _with_buffers(make_slot: Callable[..., Slot], names: tuple[str, ...], *tensors: Any) -> Slot:
+    buffers = dict(zip(names, tensors[-len(names) :], strict=True))
+    return make_slot(*tensors[: -len(names)], buffers=buffers)
 
 
 def _laid_out_alike(

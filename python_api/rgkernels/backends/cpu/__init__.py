@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from rgkernels.backends import Engine, fallback
-from rgkernels.backends.cpu.engine_rule import int16_rule, uses_amx
+from rgkernels.backends.cpu.engine_rule import in_int16, uses_amx
 from rgkernels.backends.cpu.extension import kernels, unavailable
 from rgkernels.backends.cpu.gram_normals import (
     trace_log_correct,
@@ -53,11 +53,11 @@ def describe(device: torch.device, to_the_bit: bool) -> str:
 
 
 def engines(stacks: Sequence[Tensor], iteration: Iteration) -> list[Engine]:
-    in_int16 = int16_rule(iteration)
-    return [
-        Engine("int16", plan_of(iteration, *s.shape[1:])) if in_int16(s, *s.shape[1:]) else other
-        for s, other in zip(stacks, fallback.engines(stacks, iteration), strict=True)
-    ]
+    found = fallback.engines(stacks, iteration)
+    dtypes = [stack.dtype for stack in stacks]
+    for n in in_int16(range(len(stacks)), dtypes, lambda n: stacks[n].shape[1:], iteration)[0]:
+        found[n] = Engine("int16", plan_of(iteration, *stacks[n].shape[1:]))
+    return found
 
 
 def prepare(slots: Sequence[Slot], settings: Settings) -> None:
@@ -65,11 +65,8 @@ def prepare(slots: Sequence[Slot], settings: Settings) -> None:
 
 
 def polar(sources: Sequence[Tensor], targets: Sequence[Tensor], iteration: Iteration) -> None:
-    fast: list[tuple[Tensor, Tensor]] = []
-    others: list[tuple[Tensor, Tensor]] = []
-    in_int16 = int16_rule(iteration)
-    for pair in zip(sources, targets, strict=True):
-        (fast if in_int16(pair[0], *pair[0].shape[1:]) else others).append(pair)
+    pairs, dtypes = list(zip(sources, targets, strict=True)), [stack.dtype for stack in sources]
+    fast, others = in_int16(pairs, dtypes, lambda pair: pair[0].shape[1:], iteration)
     if fast:
         kernels().polar(*zip(*fast, strict=True), iteration_row(iteration), torch.get_num_threads())
     if others:
@@ -84,12 +81,11 @@ def apply(slots: Sequence[Slot], settings: Settings) -> None:
 
 def step(slots: Sequence[Slot], settings: Settings) -> None:
     iteration = settings.iteration
-    fused, staged = slots, []
+    fused: Sequence[Slot] = slots
+    staged: Sequence[Slot] = ()
     if settings.stages.polar:
-        in_int16 = int16_rule(iteration)
-        fused = [slot for slot in slots if in_int16(slot.param, *slot.layout.largest_shape)]
-        if len(fused) < len(slots):
-            staged = [s for s in slots if not in_int16(s.param, *s.layout.largest_shape)]
+        dtypes = [slot.param.dtype for slot in slots]
+        fused, staged = in_int16(slots, dtypes, lambda slot: slot.layout.largest_shape, iteration)
     if fused:
         row = settings_row(settings, float(settings.lr))
         mark_written([slot.param for slot in fused])

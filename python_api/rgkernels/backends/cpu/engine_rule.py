@@ -1,10 +1,9 @@
 """Which matrices the int16 kernels take: a fixed rule on the processor and the shape."""
 
-import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import torch
-from torch import Tensor
 
 from rgkernels.backends.fallback import engine_rule as library_rule
 from rgkernels.core.iteration import Iteration
@@ -13,29 +12,35 @@ from rgkernels.core.overrides import overrides
 # By count, Intel's matrix units do eight times the arithmetic of AVX-512 in a cycle, which repays
 # the plain iteration's extra products once a matrix is large enough to keep them busy.
 _MIN_AMX_SIDE = 256
+T = TypeVar("T")
 _CPU = torch.device("cpu")
 
 
 def uses_amx() -> bool:
-    return library_rule.has_amx() and not os.environ.get("RGKERNELS_CPU_ISA")
+    return library_rule.has_amx() and not overrides().instruction_set
 
 
-def int16_rule(iteration: Iteration) -> Callable[[Tensor, int, int], bool]:
-    """Whether the kernels take a tensor's matrices, given their shape."""
+def in_int16(
+    items: Sequence[T],
+    dtypes: list[torch.dtype],
+    shape_of: Callable[[T], Sequence[int]],
+    iteration: Iteration,
+) -> tuple[Sequence[T], Sequence[T]]:
+    """The items whose polar step the kernels take, and the others."""
     if iteration.precision != "auto":
-        return lambda tensor, rows, cols: False
+        return (), items
     asked, amx = overrides(), uses_amx()
-    if not (amx or asked.engine or asked.table):
-        return lambda tensor, rows, cols: tensor.dtype is not torch.float64
+    if not (amx or asked.engine or asked.table or torch.float64 in dtypes):
+        return items, ()
 
-    def in_int16(tensor: Tensor, rows: int, cols: int) -> bool:
-        if tensor.dtype is torch.float64:
-            return False
+    def suits(rows: int, cols: int) -> bool:
         if choice := asked.choice(_CPU, rows, cols):
             return choice.engine == "int16"
         short, long = sorted((rows, cols))
-        return not (
-            amx and short >= _MIN_AMX_SIDE and long < library_rule.MAX_BFLOAT16_ASPECT * short
-        )
+        return not (amx and _MIN_AMX_SIDE <= short > long / library_rule.MAX_BFLOAT16_ASPECT)
 
-    return in_int16
+    taken: list[T] = []
+    others: list[T] = []
+    for item, dtype in zip(items, dtypes, strict=True):
+        (taken if dtype is not torch.float64 and suits(*shape_of(item)) else others).append(item)
+    return taken, others

@@ -1,12 +1,12 @@
 """The compiled CPU module, and which of its instruction sets runs."""
 
-import os
 from functools import cache
 from typing import Any
 
 import torch
 
 from rgkernels.backends.native import load_extension
+from rgkernels.core.overrides import overrides
 
 
 def extension() -> Any:
@@ -23,7 +23,7 @@ def unavailable(device: torch.device) -> str | None:
 
 def kernels() -> Any:
     """The fastest kernels that this processor runs, or those that `RGKERNELS_CPU_ISA` names."""
-    return _kernels(os.environ.get("RGKERNELS_CPU_ISA"))
+    return _kernels(overrides().instruction_set)
 
 
 def instruction_sets() -> dict[str, bool]:
