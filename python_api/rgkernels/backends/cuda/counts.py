@@ -13,7 +13,7 @@ from rgkernels.core.plans import small_products, steps_of
 from rgkernels.core.tables import Gpu, Table
 
 # About what Python takes to make a launch. A shorter kernel leaves the GPU waiting.
-_LAUNCH_SECONDS = 10e-6
+LAUNCH_SECONDS = 10e-6
 # What is assumed of the library: the efficiency of each of its tiles, and how many operations of
 # the tensor cores take as long as one in float32.
 _LIBRARY_TILES = {128: 1.0, 64: 0.6}
@@ -38,7 +38,7 @@ class Launch(NamedTuple):
 
 class Counts(NamedTuple):
     launches: int
-    blocks: int
+    blocks: int  # of the products, and not of the element-wise passes between them
     operations: int
     bytes: int
     seconds: float
@@ -46,10 +46,16 @@ class Counts(NamedTuple):
 
 
 def total(launches: Sequence[Launch], gpu: Gpu) -> Counts:
-    seconds = sum(max(launch.seconds(gpu), _LAUNCH_SECONDS) for launch in launches)
+    seconds = sum(max(launch.seconds(gpu), LAUNCH_SECONDS) for launch in launches)
     working = sum(launch.seconds(gpu) * launch.occupancy(gpu) for launch in launches)
-    blocks, operations, size = (sum(int(launch[i]) for launch in launches) for i in range(3))
-    return Counts(len(launches), blocks, operations, size, seconds, working / (seconds or 1))
+    return Counts(
+        len(launches),
+        sum(launch.blocks for launch in launches if launch.operations),
+        sum(launch.operations for launch in launches),
+        sum(launch.bytes for launch in launches),
+        seconds,
+        working / (seconds or 1),
+    )
 
 
 def launches_of(family: Family, piles: Mapping[Shape, int], table: Table) -> list[Launch]:
@@ -66,16 +72,17 @@ def _in_tiles(family: Family, piles: Mapping[Shape, int], table: Table) -> Itera
     n, tile, everyone = family.side, family.choice.tile or 0, sum(piles.values())
     half = (n // tile) * (n // tile + 1) // 2
 
-    def product(blocks: int, depth: int, size: int) -> Launch:
-        return Launch(blocks, 2 * blocks * tile**2 * depth, size, table.tilings[tile].efficiency)
+    def product(tiles: int, depth: int, size: int, pieces: int = 1) -> Launch:
+        operations = 2 * tiles * tile**2 * depth
+        return Launch(tiles * pieces, operations, size, table.tilings[tile].efficiency)
 
     for run in family.plan:
         for shape, batch in piles.items():
-            (pieces, length), entries = gram_pieces(shape), batch * math.prod(shape)
+            (pieces, _), entries = gram_pieces(shape), batch * math.prod(shape)
             parts = 4 * batch * half * pieces * tile**2 if pieces > 1 else 0
-            yield product(batch * half * pieces, length, 2 * (entries + batch * n * n) + parts)
+            yield product(batch * half, max(shape), 2 * (entries + batch * n * n) + parts, pieces)
             if parts:  # their sum, and its store
-                yield from (_sweep(parts), _sweep(4 * batch * n * n))
+                yield from (_sweep(parts), Launch(batch * half, 0, 4 * batch * n * n))
             yield product(entries // tile**2, n, 2 * (2 * entries + batch * n * n))
         yield from [product(everyone * half, n, 6 * everyone * n * n)] * small_products(run)
 

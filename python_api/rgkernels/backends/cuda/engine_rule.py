@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from rgkernels.backends.cuda.counts import Counts, launches_of, total
+from rgkernels.backends.cuda.counts import LAUNCH_SECONDS, Counts, launches_of, total
 from rgkernels.backends.cuda.families import Family, Shape, family_of, padded, whole_tile
 from rgkernels.core.buckets import grouped
 from rgkernels.core.iteration import Iteration
@@ -13,6 +13,8 @@ from rgkernels.core.tables import TILES, Choice, Table
 LIBRARY = Choice("float16")
 # From here, the offsets within a tile could pass 32 bits.
 _LONGEST_SIDE = 1 << 21
+# How many times slower than its estimate a kernel may turn out.
+_DOUBT = 2
 
 
 class Policy(NamedTuple):
@@ -26,7 +28,7 @@ class Policy(NamedTuple):
 def choices(census: Mapping[Shape, int], policy: Policy) -> dict[Shape, Choice]:
     """For so many matrices of each shape. Those that could share their launches go one way."""
     table = policy.table
-    if table is None:
+    if table is None or table.gpu is None:  # one that was tuned without Triton has no tilings
         return dict.fromkeys(census, LIBRARY)
     chosen = {}
     for shape in census:
@@ -36,9 +38,14 @@ def choices(census: Mapping[Shape, int], policy: Policy) -> dict[Shape, Choice]:
         elif tuned and (tuned.engine == "triton" or (tuned == LIBRARY and not policy.only_triton)):
             chosen[shape] = tuned
     rest = [shape for shape in census if shape not in chosen]
-    for shapes in grouped(rest, lambda shape: (whole_tile(shape), -(-min(shape) // TILES[0]))):
+    for shapes in grouped(rest, launch_group):
         chosen |= dict.fromkeys(shapes, _best({shape: census[shape] for shape in shapes}, policy))
     return chosen
+
+
+def launch_group(shape: Shape) -> tuple[int | None, int]:
+    """Matrices that agree in this can share their launches."""
+    return whole_tile(shape), -(-min(shape) // TILES[0])
 
 
 def candidates(shape: Shape) -> list[Choice]:
@@ -62,14 +69,19 @@ def counts_of(
 
 
 def _best(census: Mapping[Shape, int], policy: Policy) -> Choice:
-    """The quickest by count. Triton's rates are guesses, so its tiles must also do less work."""
+    """The quickest by count. Triton's rates are guesses, so it must also do no more work."""
     ways = [LIBRARY, *candidates(next(iter(census)))]
     counts = {way: counts_of(dict.fromkeys(census, way), census, policy) for way in ways}
     library = counts[LIBRARY]
 
     def is_safe(way: Choice) -> bool:
-        idles = counts[way].busy < 0.5 <= library.busy
-        return not idles and (way.tile is None or counts[way].operations <= library.operations)
+        ours = counts[way]
+        if ours.busy < 0.5 <= library.busy:
+            return False
+        # Padding to one tile may add work, if all of it ends before the library's launches could.
+        if way.tile is None and _DOUBT * ours.seconds <= library.launches * LAUNCH_SECONDS:
+            return True
+        return ours.operations <= library.operations and ours.bytes <= library.bytes
 
     allowed = ways[1:] if policy.only_triton else list(filter(is_safe, ways))
     return min(allowed, key=lambda way: counts[way].seconds)
