@@ -1,6 +1,7 @@
 import math
 import platform
 import statistics
+from itertools import chain
 
 import pytest
 import torch
@@ -20,7 +21,7 @@ from rgkernels.bench.workloads import (
     plain_operations,
     workload,
 )
-from rgkernels.cli import bench
+from rgkernels.cli import setting
 from tests.accuracy import relative_error
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")
@@ -163,6 +164,39 @@ def test_the_report_is_consistent(command, device):
     assert 0 < result["ours"]["error"] < 0.03
     assert 1e-3 < result["peers"]["torch"]["error"] < 0.1
     assert "[1/1] shapes" in command.stderr
+    assert sorted(chain(*result["engines"].values())) == ["2x16x24", "48x32"]
+
+
+def test_it_says_which_engine_ran_and_why(command, monkeypatch):
+    assert "Engines: int16." in command(f"bench {TINY} --seconds 0.01 --peers torch")
+    monkeypatch.setenv("RGKERNELS_ENGINE", "float32")
+    out = command(f"bench {TINY} --seconds 0.01 --peers torch")
+    assert "RGKERNELS_ENGINE asks for the float32 engine. Tuning table: none." in out
+    assert "Engines: float32." in out
+
+
+@pytest.mark.parametrize(("option", "dtype"), [("", "bfloat16"), ("--dtype float32", "float32")])
+def test_a_checkpoint_is_timed_in_its_own_dtype(command, tmp_path, option, dtype):
+    torch.save({"w": torch.ones(8, 12, dtype=torch.bfloat16)}, tmp_path / "w.pt")
+    report = command.json(
+        f"bench --peers torch {option} --exclude= --checkpoint", tmp_path / "w.pt"
+    )
+    assert report["options"]["dtype"] == dtype
+    assert (report["results"][0]["ours"]["error"] > 1e-3) == (dtype == "bfloat16")
+
+
+@pytest.mark.parametrize("kind", ["mps", "xpu", "cuda"])
+def test_any_accelerator_that_torch_has_is_taken(monkeypatch, capsys, kind):
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device(kind))
+    monkeypatch.setattr(torch.accelerator, "device_count", lambda: 2)
+    assert [str(setting._device(name)) for name in (kind, f"{kind}:1")] == [
+        f"{kind}:0",
+        f"{kind}:1",
+    ]
+    with pytest.raises(ValueError, match="torch sees 2"):
+        setting._device(f"{kind}:2")
+    assert setting._device(None) == CPU
+    assert f"--device {kind}" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float64"])
@@ -179,7 +213,7 @@ def test_threads_and_the_instruction_set_are_applied(command, set_threads, monke
 
 
 def test_no_arguments_means_the_cpu_workloads_in_80_columns(command, monkeypatch):
-    monkeypatch.setattr(bench, "workload", lambda name, device: [(16, 24)])
+    monkeypatch.setattr(setting, "workload", lambda name, device: [(16, 24)])
     monkeypatch.setattr(race, "MAX_ROUNDS", 3)
     out = command("bench")
     rows = [line.split() for line in out.splitlines() if line.startswith(WORKLOADS)]
@@ -190,7 +224,7 @@ def test_no_arguments_means_the_cpu_workloads_in_80_columns(command, monkeypatch
 
 
 def test_a_workload_may_follow_a_list_of_names(command, monkeypatch):
-    monkeypatch.setattr(bench, "workload", lambda name, device: [(16, 24)])
+    monkeypatch.setattr(setting, "workload", lambda name, device: [(16, 24)])
     for arguments in ("--method Muon vit", "--peers torch batched vit"):
         assert [r["workload"] for r in command.json(f"bench {arguments}")["results"]] == ["vit"]
 
@@ -254,7 +288,7 @@ def test_extra_memory_includes_a_workspace_that_earlier_steps_allocated():
 
 
 def test_every_method_is_timed_beside_its_eager_form(command):
-    assert len({getattr(optim, name).method for name in OPTIMIZERS}) == 9
+    assert len({getattr(optim, name) for name in OPTIMIZERS}) == 9
     results = command.json(f"bench {TINY} --method {' '.join(OPTIMIZERS)}")["results"]
     assert [result["method"] for result in results] == list(OPTIMIZERS)
     for result in results:
@@ -283,6 +317,9 @@ def test_method_names_ignore_case_and_hyphens(command):
         ("--shapes ,", "',' is not a shape"),
         ("--device tpu", "takes cpu, cuda"),
         ("--device cuda:99", "CUDA devices"),
+        ("--device meta", "0 META devices"),
+        ("--batch 4", "--batch needs --model"),
+        ("--model resnet18 --sequence 0", "at least 1"),
         ("--threads 0", "at least 1"),
         ("--seconds nan", "must be positive"),
         ("--dtype int8", "invalid choice"),

@@ -1,11 +1,15 @@
 import os
+import re
 import subprocess
 import sys
+from collections import defaultdict
 
 import pytest
 
 import rgkernels
 from rgkernels.backends.cpu import extension
+from rgkernels.backends.cuda import guard, runtime
+from tests.cuda.emulation import emulated_gpu
 
 
 def words(text):
@@ -37,8 +41,32 @@ def test_it_says_why_the_fallback_runs(command, monkeypatch):
     assert "torch no compiler was found" in out
 
 
+def test_it_names_the_engines_of_the_workloads_or_of_given_shapes(command, monkeypatch):
+    assert "resnet18 int16" in words(command("info"))
+    monkeypatch.setenv("RGKERNELS_ENGINE", "float16")
+    assert "float16 (3+2) 64x256 256x64" in words(command("info --shapes 64x256:2 256x64"))
+
+
+def test_it_says_why_triton_or_the_cuda_module_is_off(command, monkeypatch):
+    def old_driver(device):
+        raise RuntimeError("the driver is too old")
+
+    with emulated_gpu(), monkeypatch.context() as patch:
+        out = words(command("info"))
+        assert "gpt2 triton in tiles of" in out
+        assert "Tuning table: the one shipped for sm_90 (estimated" in out
+        assert " is off" not in out
+        patch.setattr(runtime, "has_triton", lambda: False)
+        patch.setattr(runtime, "queue", old_driver)
+        patch.setattr(guard, "_passed", defaultdict(set))
+        out = words(command("info"))
+    assert "gpt2 float16" in out
+    assert "Triton is off, because Triton is not installed." in out
+    assert re.search("The CUDA module is off, because .* the driver is too old", out)
+
+
 def test_no_subcommand_lists_them_and_a_wrong_one_is_an_error(command):
-    assert all(name in command("") for name in ("bench", "info", "scaling"))
+    assert all(name in command("") for name in ("bench", "info", "scaling", "tune"))
     assert "invalid choice: 'benchmark'" in command.error("benchmark")
 
 

@@ -4,18 +4,21 @@ import os
 import platform
 import time
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 
 import rgkernels
 from rgkernels.backends.cpu.extension import kernels
+from rgkernels.bench.engines import engine_notes
 from rgkernels.bench.peers import PACKAGES, installed_version
+from rgkernels.core.tables import Gpu
 
 # What holds our kernels, or torch's, to a back end or an instruction set.
 _VARIABLES = ("ATEN_CPU_CAPABILITY", "ONEDNN_MAX_CPU_ISA", "MKL_ENABLE_INSTRUCTIONS")
 _LONG_ENOUGH = 0.01  # seconds in which a product reaches the full rate
+_COPIED_BYTES, _COPIES = 1 << 28, 10  # more than a cache holds, and enough to hide a launch
 
 
 def versions() -> dict[str, str]:
@@ -34,11 +37,10 @@ def environment() -> dict[str, str]:
 
 
 def device_name(device: torch.device) -> str:
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
     if device.type == "cpu":
         return str(torch.cpu.get_capabilities().get("cpu_name") or platform.machine())
-    return device.type
+    name_of = getattr(torch.get_device_module(device), "get_device_name", None)
+    return name_of(device) if name_of else device.type
 
 
 def describe(device: torch.device) -> dict[str, Any]:
@@ -52,12 +54,13 @@ def describe(device: torch.device) -> dict[str, Any]:
         "instruction_set": kernels().name if backend == "cpu" else None,
         "torch_instruction_set": torch.backends.cpu.get_cpu_capability(),
         "environment": environment(),
+        "engine_notes": engine_notes(device),
     }
 
 
 def seconds_of(work: Callable[[], object], device: torch.device) -> float:
     """The time from an idle `device` until it has finished `work`."""
-    synchronize = torch.get_device_module(device).synchronize
+    synchronize = (torch.cpu if device.type == "cpu" else torch.accelerator).synchronize
     synchronize(device)
     start = time.perf_counter()
     work()
@@ -81,6 +84,22 @@ def _best_product_seconds(x: torch.Tensor) -> float:
     while len(times) < 3 or (min(times) >= _LONG_ENOUGH and sum(times) < 0.8):
         times.append(seconds_of(lambda: x @ x.T @ x, x.device))
     return min(times)
+
+
+def measured_gpu(device: torch.device) -> Gpu:
+    """Its rates on large products and large copies."""
+    source = torch.zeros(_COPIED_BYTES, dtype=torch.uint8, device=device)
+    copy = partial(torch.empty_like(source).copy_, source)
+    seconds = min(seconds_of(lambda: [copy() for _ in range(_COPIES)], device) for _ in range(3))
+    return Gpu(
+        torch.cuda.get_device_properties(device).multi_processor_count,
+        three_digits(matmul_rate(device, torch.float16) / 1e12),
+        three_digits(2 * _COPIES * source.nbytes / seconds / 1e12),
+    )
+
+
+def three_digits(value: float) -> float:
+    return float(f"{value:.3g}")
 
 
 def fastest_products(device: torch.device) -> torch.dtype:

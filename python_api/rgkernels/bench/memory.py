@@ -23,12 +23,15 @@ class _MallocInfo(ctypes.Structure):
 
 
 def peak_extra_bytes(step: Callable[[], object], device: torch.device) -> int | None:
-    """Run `step` once, for an optimizer that has its state. None on a CPU without glibc 2.33."""
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
-        before = torch.cuda.memory_allocated(device)
+    """Run `step` once, for an optimizer that has its state. None where nothing keeps count."""
+    if device.type != "cpu":
+        allocator = torch.get_device_module(device)
+        if not hasattr(allocator, "max_memory_allocated"):
+            return None
+        allocator.reset_peak_memory_stats(device)
+        before = allocator.memory_allocated(device)
         step()
-        return torch.cuda.max_memory_allocated(device) - before
+        return int(allocator.max_memory_allocated(device) - before)
 
     # torch's allocator sees neither our workspace nor oneDNN's, so malloc itself is sampled.
     mallinfo = getattr(ctypes.CDLL(None), "mallinfo2", None) if sys.platform == "linux" else None

@@ -8,8 +8,9 @@ import torch
 
 from rgkernels.bench.contestants import HYPERPARAMETERS, Contestant, Entry, five_steps, ours
 from rgkernels.bench.eager import newton_schulz, unit_gain
+from rgkernels.bench.engines import engines_of
 from rgkernels.bench.machine import fastest_products, matmul_rate
-from rgkernels.bench.peers import TORCH
+from rgkernels.bench.peers import STAND_INS, TORCH, peers
 from rgkernels.bench.race import MIN_ROUNDS, Race
 from rgkernels.bench.workloads import (
     Data,
@@ -25,17 +26,27 @@ from rgkernels.core.iteration import DEFAULT_COEFFICIENTS, Coefficients
 _TIMED = 0.65
 
 
+def default_peers(
+    device: torch.device, compile: bool, coefficients: Coefficients = DEFAULT_COEFFICIENTS
+) -> list[Contestant]:
+    """Where bfloat16 is clearly faster, the same step in float32 cannot be the fastest peer."""
+    rates = [matmul_rate(device, dtype) for dtype in (torch.bfloat16, torch.float32)]
+    beaten = STAND_INS if rates[0] > 1.5 * rates[1] else ()
+    found = peers(device, compile, coefficients)
+    return [peer for name, peer in found.items() if name not in beaten]
+
+
 def against_peers(
     shapes: Sequence[Shape],
     data: Data,
-    peers: Sequence[Contestant],
+    rivals: Sequence[Contestant],
     seconds: float,
     trim: bool,
     coefficients: Coefficients = DEFAULT_COEFFICIENTS,
 ) -> dict[str, Any]:
     """Take about `seconds`. With `trim`, leave out the peers that would take longer."""
-    left_out = _too_slow(shapes, data.device, peers, _TIMED * seconds) if trim else {}
-    field = [ours("Muon", coefficients), *(peer for peer in peers if peer.name not in left_out)]
+    left_out = _too_slow(shapes, data.device, rivals, _TIMED * seconds) if trim else {}
+    field = [ours("Muon", coefficients), *(peer for peer in rivals if peer.name not in left_out)]
     race = Race(field, shapes, data).run(_TIMED * seconds)
     results = race.results()
     fastest = min(results.keys() - {race.ours}, key=lambda n: results[n]["ratio"], default=None)
@@ -49,6 +60,7 @@ def against_peers(
     rate = gram_operations(shapes) / (mine["median_ms"] / 1e3)
     return {
         "ours": mine,
+        "engines": engines_of(shapes, data, coefficients),
         "peers": results,
         "baseline": baseline,
         "fastest_peer": fastest,
@@ -84,7 +96,7 @@ def polar_errors(
 
 
 def _too_slow(
-    shapes: Sequence[Shape], device: torch.device, peers: Sequence[Contestant], seconds: float
+    shapes: Sequence[Shape], device: torch.device, rivals: Sequence[Contestant], seconds: float
 ) -> dict[str, float]:
     """The peers that do not fit in `seconds`, with their estimated seconds a step.
 
@@ -93,7 +105,7 @@ def _too_slow(
     estimates = {
         peer.name: (library_operations if peer.gram_form else plain_operations)(shapes)
         / matmul_rate(device, peer.products)
-        for peer in peers
+        for peer in rivals
     }
     left_out = {}
     for place, name in enumerate(sorted(estimates, key=estimates.__getitem__)):

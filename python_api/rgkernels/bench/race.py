@@ -5,7 +5,7 @@ import statistics
 import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -15,9 +15,15 @@ from rgkernels.bench.memory import peak_extra_bytes
 from rgkernels.bench.workloads import Data, Shape
 
 MIN_ROUNDS, MAX_ROUNDS = 3, 40
+T = TypeVar("T")
 
 
-def turns(names: Collection[str], seconds: float) -> Iterator[list[str]]:
+def warm_up_steps(device: torch.device) -> int:
+    """On a GPU, a peer may compile again, or record a graph, in the steps after its first."""
+    return 1 if device.type == "cpu" else 3
+
+
+def turns(names: Collection[T], seconds: float) -> Iterator[list[T]]:
     """Rounds for about `seconds`. Each has a new order, so that no one always follows the
     contestant that leaves the caches or the clock rate in the worst state."""
     shuffler = random.Random(0)
@@ -64,8 +70,7 @@ class Race:
             with self._guard(contestant.name):
                 self._entries[contestant.name] = Entry(contestant, weights, self._grads)
                 self._seconds[contestant.name] = [self._time(contestant.name)]
-                # A GPU peer may compile again, or record a graph, in the steps that follow.
-                for _ in range(0 if self._device.type == "cpu" else 2):
+                for _ in range(1, warm_up_steps(self._device)):
                     self._time(contestant.name)
 
     def run(self, seconds: float) -> "Race":

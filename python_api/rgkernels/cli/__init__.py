@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from rgkernels import __version__
-from rgkernels.cli import bench, info, scaling, spectrum
+from rgkernels.cli import bench, info, scaling, spectrum, tune
 
-COMMANDS = {"bench": bench, "info": info, "scaling": scaling, "spectrum": spectrum}
+COMMANDS = {"bench": bench, "info": info, "scaling": scaling, "spectrum": spectrum, "tune": tune}
 
 
 class _Parser(argparse.ArgumentParser):

@@ -1,40 +1,43 @@
-"""Time the optimizer step beside torch.optim.Muon and every other Muon that is installed."""
+"""Time the optimizer step beside torch.optim.Muon and every other Muon that is installed.
+
+With --model, time a whole training step, and say how much faster training gets.
+"""
 
 import argparse
 import json
-import math
 import statistics
-import sys
 from collections import defaultdict
-from contextlib import nullcontext, redirect_stdout
 from typing import Any
 
 import torch
 
 from rgkernels.bench import machine
 from rgkernels.bench.contestants import Contestant
+from rgkernels.bench.engines import engines_of
 from rgkernels.bench.methods import METHODS, against_baselines
-from rgkernels.bench.muon import against_peers
-from rgkernels.bench.peers import STAND_INS, peers
-from rgkernels.bench.workloads import (
-    GRADIENTS,
-    WORKLOADS,
-    Data,
-    Shape,
-    default_workloads,
-    plain_operations,
-    shape_counts,
-    workload,
-)
-from rgkernels.cli.bench_tables import show_methods, show_peers
+from rgkernels.bench.models import Task, build_model
+from rgkernels.bench.muon import against_peers, default_peers
+from rgkernels.bench.peers import peers
+from rgkernels.bench.training import training_steps
+from rgkernels.bench.workloads import GRADIENTS, WORKLOADS, Data, Shape, shape_counts
+from rgkernels.cli.bench_tables import show_methods, show_peers, show_training
 from rgkernels.cli.output import say
-from rgkernels.cli.shapes import add_shape_arguments, users_layers
+from rgkernels.cli.setting import (
+    add_setting_arguments,
+    applied,
+    dtype_of,
+    time_shares,
+    workloads_of,
+)
+from rgkernels.cli.shapes import users_model
 from rgkernels.core.iteration import DEFAULT_COEFFICIENTS, Coefficients
+
+_BATCH, _SEQUENCE = 8, 128
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_setting_arguments(parser, ("float32", "bfloat16", "float16", "float64"))
     add = parser.add_argument
-    add("workloads", nargs="*", metavar="WORKLOAD", help=f"any of {', '.join(WORKLOADS)}")
     rivals = parser.add_mutually_exclusive_group().add_argument
     rivals(
         "--method",
@@ -46,12 +49,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--peers",
         nargs="+",
         metavar="NAME",
-        help="run these however long they take: all, or any of torch, batched, gram, "
-        "compiled, gram-compiled, those with -f32, and the installed packages",
+        help="run these however long they take: all, or any of torch, batched, gram, compiled, "
+        "gram-compiled, those with -f32, and the installed packages",
     )
-    add("--device", default="cpu", help="cpu (the default), cuda or cuda:N")
-    add("--dtype", default="float32", choices=("float32", "bfloat16", "float16", "float64"))
-    add("--threads", type=int, help="CPU threads for every contestant (default: torch's)")
     add(
         "--gradients",
         default=GRADIENTS[0],
@@ -62,57 +62,85 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--compile",
         action=argparse.BooleanOptionalAction,
-        help="let peers use torch.compile, which takes minutes (default: on a GPU)",
+        help="let peers use torch.compile, which takes minutes (default: with --device cuda)",
     )
-    add("--seconds", type=float, default=40.0, help="the time to aim for in all (default: 40)")
     add("--json", action="store_true", help="print every measurement, with versions and hardware")
-    add_shape_arguments(parser)
+    add = parser.add_argument_group(
+        "a whole training step", "--model times one, unless you name workloads, peers or methods."
+    ).add_argument
+    add("--batch", type=int, help=f"sequences or images in a step (default: {_BATCH})")
+    add("--sequence", type=int, help=f"tokens in a sequence (default: {_SEQUENCE})")
+    add(
+        "--autocast",
+        action=argparse.BooleanOptionalAction,
+        help="run the model under bfloat16 autocast (default: on an accelerator)",
+    )
 
 
 def run(args: argparse.Namespace) -> None:
-    device = _device(args.device)
     for names in (args.method or [], args.peers or []):  # as in `--method all mlp3`
         args.workloads = [*args.workloads, *(name for name in names[1:] if name in WORKLOADS)]
         names[1:] = [name for name in names[1:] if name not in WORKLOADS]
     if args.method and args.polar_express:
         raise ValueError("--polar-express is for Muon and its peers, not for --method")
-    if not 0 < args.seconds < math.inf:
-        raise ValueError(f"--seconds must be positive, not {args.seconds}")
-    if args.threads is not None:
-        if args.threads < 1:
-            raise ValueError(f"--threads must be at least 1, not {args.threads}")
-        torch.set_num_threads(args.threads)
-    on_device = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
-    with on_device, redirect_stdout(sys.stderr):  # some peers print
-        report = _measure(args, Data(device, getattr(torch, args.dtype), args.gradients))
+    trains = args.model is not None and not (args.workloads or args.method or args.peers)
+    for option in ("batch", "sequence", "autocast"):
+        if (value := getattr(args, option)) is not None and not trains:
+            raise ValueError(f"--{option} needs --model, with no workloads, --peers or --method")
+        if option != "autocast" and value is not None and value < 1:
+            raise ValueError(f"--{option} must be at least 1, not {value}")
+    with applied(args) as device:
+        report = _measure(args, device, trains)
     if args.json:
         print(json.dumps(report, indent=2))
     else:
-        (show_methods if args.method else show_peers)(report)
+        (show_training if trains else show_methods if args.method else show_peers)(report)
 
 
-def _measure(args: argparse.Namespace, data: Data) -> dict[str, Any]:
-    device = data.device
-    workloads = _workloads(args, device)
-    methods = _choose("method", args.method, list(METHODS)) if args.method else []
-    compile = device.type == "cuda" if args.compile is None else args.compile
-    report = {
-        "versions": machine.versions(),
-        "hardware": machine.describe(device),
-        "options": {
-            "dtype": args.dtype,
-            "gradients": args.gradients,
-            "compile": compile,
-            "polar_express": args.polar_express,
-        },
-    }
+def _measure(args: argparse.Namespace, device: torch.device, trains: bool) -> dict[str, Any]:
+    model = users_model(args)
+    data = Data(device, dtype_of(args, model), "the model's" if trains else args.gradients)
+    workloads = workloads_of(args, model, device)
     coefficients = "polar_express" if args.polar_express else DEFAULT_COEFFICIENTS
-    field = [] if methods else _peers(args.peers, device, compile, coefficients)
-    # Large workloads get more of the time, but not so much that small ones are noisy.
-    shares = {name: math.sqrt(plain_operations(shapes)) for name, shapes in workloads.items()}
+    options = {
+        "dtype": str(data.dtype).removeprefix("torch."),
+        "gradients": data.gradients,
+        "polar_express": args.polar_express,
+    }
+    if trains:
+        options["autocast"] = device.type != "cpu" if args.autocast is None else args.autocast
+        found = {"training": _train(args, data, options["autocast"], coefficients)}
+        found["training"]["engines"] = engines_of(workloads["model"], data, coefficients)
+    else:
+        options["compile"] = device.type == "cuda" if args.compile is None else args.compile
+        found = _race(args, workloads, data, options["compile"], coefficients)
+    # Last, since a kernel that fails its check in a step changes what runs.
+    setting = {"versions": machine.versions(), "hardware": machine.describe(device)}
+    return setting | {"options": options} | found
+
+
+def _train(
+    args: argparse.Namespace, data: Data, autocast: bool, coefficients: Coefficients
+) -> dict[str, Any]:
+    torch.manual_seed(0)
+    model = build_model(args.model, data.device).to(data.dtype).train()
+    task = Task(model, args.batch or _BATCH, args.sequence or _SEQUENCE)
+    say(f"Training {args.model} from random weights, on random {task.unit}", stderr=True)
+    return {"model": args.model} | training_steps(task, autocast, coefficients, args.seconds)
+
+
+def _race(
+    args: argparse.Namespace,
+    workloads: dict[str, list[Shape]],
+    data: Data,
+    compile: bool,
+    coefficients: Coefficients,
+) -> dict[str, Any]:
+    methods = _choose("method", args.method, list(METHODS)) if args.method else []
+    field = [] if methods else _peers(args.peers, data.device, compile, coefficients)
     results = []
-    for number, (name, shapes) in enumerate(workloads.items(), 1):
-        seconds = args.seconds * shares[name] / sum(shares.values())
+    for number, (name, seconds) in enumerate(time_shares(workloads, args.seconds).items(), 1):
+        shapes = workloads[name]
         for method in methods or [""]:
             say(f"[{number}/{len(workloads)}] {name} {method}".rstrip(), stderr=True)
             if method:
@@ -121,10 +149,10 @@ def _measure(args: argparse.Namespace, data: Data) -> dict[str, Any]:
                 result = against_peers(shapes, data, field, seconds, not args.peers, coefficients)
             results.append({"workload": name, "shapes": shape_counts(shapes), **result})
     rates = {
-        name: machine.matmul_rate(device, getattr(torch, name)) / 1e9
+        name: machine.matmul_rate(data.device, getattr(torch, name)) / 1e9
         for name in ("bfloat16", "float32")
     }
-    return report | {"matmul_gflops": rates, "results": results, "geometric_mean": _means(results)}
+    return {"matmul_gflops": rates, "results": results, "geometric_mean": _means(results)}
 
 
 def _means(results: list[dict[str, Any]]) -> dict[str, float]:
@@ -138,38 +166,15 @@ def _means(results: list[dict[str, Any]]) -> dict[str, float]:
     return {name: statistics.geometric_mean(values) for name, values in ratios.items()}
 
 
-def _device(name: str) -> torch.device:
-    kind, _, index = name.partition(":")
-    if name == "cpu":
-        return torch.device(name)
-    if kind != "cuda" or not (index or "0").isdecimal():
-        raise ValueError(f"--device takes cpu, cuda or cuda:N, not {name!r}")
-    if int(index or 0) >= torch.cuda.device_count():
-        raise ValueError(f"--device {name}: torch sees {torch.cuda.device_count()} CUDA devices")
-    return torch.device(kind, int(index or 0))
-
-
-def _workloads(args: argparse.Namespace, device: torch.device) -> dict[str, list[Shape]]:
-    layers = users_layers(args)
-    names = args.workloads or (() if layers else default_workloads(device))
-    workloads = {name: workload(name, device) for name in names}
-    if layers:
-        workloads["shapes" if args.shapes else "checkpoint"] = list(layers.values())
-    return workloads
-
-
 def _peers(
     requested: list[str] | None, device: torch.device, compile: bool, coefficients: Coefficients
 ) -> list[Contestant]:
+    if not requested:
+        return default_peers(device, compile, coefficients)
     available = peers(device, compile, coefficients)
-    if requested:
-        if compiled := set(requested) & (peers(device, True).keys() - available.keys()):
-            raise ValueError(f"the peer {min(compiled)!r} needs --compile")
-        return [available[name] for name in _choose("peer", requested, list(available))]
-    # Where bfloat16 is clearly faster, the same step in float32 cannot be the fastest peer.
-    rates = [machine.matmul_rate(device, dtype) for dtype in (torch.bfloat16, torch.float32)]
-    beaten = STAND_INS if rates[0] > 1.5 * rates[1] else ()
-    return [peer for name, peer in available.items() if name not in beaten]
+    if compiled := set(requested) & (peers(device, True).keys() - available.keys()):
+        raise ValueError(f"the peer {min(compiled)!r} needs --compile")
+    return [available[name] for name in _choose("peer", requested, list(available))]
 
 
 def _choose(kind: str, requested: list[str], known: list[str]) -> list[str]:

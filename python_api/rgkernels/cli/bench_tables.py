@@ -3,8 +3,10 @@
 from collections import defaultdict
 from typing import Any
 
+from rgkernels.bench import training
 from rgkernels.bench.peers import TORCH
 from rgkernels.cli.output import say, show_table
+from rgkernels.core.buckets import grouped
 
 Record = dict[str, Any]
 _SPREAD = "Spread: the same at quartiles."
@@ -36,6 +38,7 @@ def show_peers(report: Record) -> None:
     ran = dict.fromkeys(name for result in results for name in result["peers"])
     eagerly = "" if report["options"]["compile"] else " (none compiled; see --compile)"
     say(f"Peers: {', '.join(ran) or 'none'}{eagerly}.")
+    _show_engines({result["workload"]: result["engines"] for result in results})
     _show_left_out(results)
     _show_failures(results)
 
@@ -61,6 +64,46 @@ def show_methods(report: Record) -> None:
     _show_failures(report["results"])
 
 
+def show_training(report: Record) -> None:
+    _show_setting(report)
+    result = report["training"]
+    unit, optimizers = result["unit"], result["optimizers"]
+    rows = [
+        [
+            name,
+            *map(_number, (result["pass_ms"], times["optimizer_ms"], times["median_ms"])),
+            _number(times["units_a_second"], "{:,.1f}" if unit == "images" else "{:,.0f}"),
+            _number(times["state_mb"]),
+        ]
+        for name, times in optimizers.items()
+    ]
+    title = (
+        f"{result['model']}: {result['parameters'] / 1e6:,.1f} million parameters, "
+        f"{result['units_a_step']:,} {unit} a step"
+        f"{', under bfloat16 autocast' * report['options']['autocast']}"
+    )
+    headers = ["optimizer", "forward and\nbackward, ms", "optimizer,\nms", "step,\nms"]
+    show_table(title, [*headers, f"{unit} a\nsecond", "state,\nMB"], rows)
+    _show_engines({result["model"]: result["engines"]})
+    over_torch, over_adamw = (
+        "{} ({})".format(*_speed_up(optimizers[name])) for name in (training.TORCH, training.ADAMW)
+    )
+    say(f"A step runs at {over_adamw} the speed of one with AdamW.")
+    say(f"Training is {over_torch} as fast as with torch.optim.Muon.")
+
+
+def _engine_names(engines: dict[str, list[str]]) -> str:
+    """Without their plans, which the JSON has."""
+    return ", ".join(dict.fromkeys(engine.partition(" (")[0] for engine in engines))
+
+
+def _show_engines(by_workload: dict[str, dict[str, list[str]]]) -> None:
+    alike = grouped(by_workload, lambda name: _engine_names(by_workload[name]))
+    for names in alike:
+        where = f" on {', '.join(names)}" * (len(alike) > 1)
+        say(f"Engines{where}: {_engine_names(by_workload[names[0]])}.")
+
+
 def _show_setting(report: Record) -> None:
     versions, hardware, options = report["versions"], report["hardware"], report["options"]
     isa = f" ({hardware['instruction_set']})" if hardware["instruction_set"] else ""
@@ -71,8 +114,9 @@ def _show_setting(report: Record) -> None:
     say(
         f"{hardware['name']}, threads: {hardware['threads']}; "
         f"{options['dtype']} weights, {options['gradients']} gradients"
-        f"{', Polar Express' * options['polar_express']}\n"
+        f"{', Polar Express' * options['polar_express']}"
     )
+    say(" ".join(hardware["engine_notes"]) + "\n")
 
 
 def _time_row(result: Record) -> list[str]:

@@ -1,4 +1,4 @@
-"""The options by which a user gives a model's shapes: typed out, or read from a checkpoint."""
+"""The options that give a model's shapes: typed out, in a checkpoint, or by its name."""
 
 import argparse
 import math
@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import torch
 
+from rgkernels.bench.models import build_model, muon_layers
 from rgkernels.bench.workloads import Shape
 from rgkernels.cli.output import say
 from rgkernels.core.buckets import grouped
@@ -26,7 +27,7 @@ class UsersModel(NamedTuple):
     """The matrices that a user wants to see stepped."""
 
     layers: dict[str, Shape]
-    dtype: torch.dtype | None  # of most of a checkpoint's entries; typed shapes have none
+    dtype: torch.dtype | None  # of most of a checkpoint's entries; other sources have none
 
 
 def add_shape_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,6 +45,11 @@ def add_shape_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PATH",
         help="take the hidden matrices of a safetensors file, a state dict, a model's folder or "
         "a model on the Hugging Face Hub",
+    )
+    source.add_argument(
+        "--model",
+        metavar="NAME",
+        help="a Hugging Face or timm name, or a folder with a config.json; no weights are read",
     )
     group.add_argument(
         "--exclude",
@@ -70,6 +76,11 @@ def users_model(args: argparse.Namespace) -> UsersModel | None:
         return _from_checkpoint(open_checkpoint(args.checkpoint), args.exclude, args.batch_dims)
     if args.exclude or args.batch_dims is not None:
         raise ValueError("--exclude and --batch-dims need --checkpoint")
+    if args.model is not None:
+        layers = muon_layers(build_model(args.model, torch.device("meta")))
+        if not layers:
+            raise ValueError(f"{args.model} has no hidden matrices")
+        return UsersModel(layers, None)
     if args.shapes:
         items = " ".join(args.shapes).replace(",", " ").split() or args.shapes
         shapes = [shape for item in items for shape in _parse(item)]
