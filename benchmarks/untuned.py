@@ -12,15 +12,16 @@ from torch import nn
 from transformers import AutoConfig, AutoModel
 
 from benchmarks.functions import FUNCTIONS
+from benchmarks.inputs import UNTUNED
 from rgkernels.bench.contestants import Contestant, Stepper, eager, ours
 from rgkernels.bench.methods import METHODS
+from rgkernels.bench.models import muon_layers
 from rgkernels.bench.peers import peers
 from rgkernels.bench.race import Race
-from rgkernels.bench.workloads import CPU_WORKLOADS, Data, Shape, workload
+from rgkernels.bench.workloads import Data, Shape, workload
 from rgkernels.cli.output import say, show_table
 from rgkernels.core.operands import present
 from rgkernels.optim import METHODS as OPTIMIZERS
-from rgkernels.optim import param_groups
 
 CPU = torch.device("cpu")
 SUBJECTS = (*METHODS, *FUNCTIONS)
@@ -45,35 +46,18 @@ class Case(NamedTuple):
     channels_last: bool = False
 
 
-def model_shapes(model: nn.Module) -> list[Shape]:
-    groups = param_groups(model)
-    return [
-        (len(p), p[0].numel()) for group in groups if group["use_muon"] for p in group["params"]
-    ]
+def models() -> dict[str, list[Shape]]:
+    with torch.device("meta"):
+        built = {name: timm.create_model(name) for name in ("efficientnet_b0", "convnext_tiny")}
+        for name, sizes in TRANSFORMERS.items():
+            built[name] = AutoModel.from_config(AutoConfig.for_model(name, **sizes))
+    return {name: list(muon_layers(model).values()) for name, model in built.items()}
 
 
 def cases() -> dict[str, Case]:
     vit = workload("vit", CPU)
-    with torch.device("meta"):
-        models = {name: timm.create_model(name) for name in ("efficientnet_b0", "convnext_tiny")}
-        for name, sizes in TRANSFORMERS.items():
-            models[name] = AutoModel.from_config(AutoConfig.for_model(name, **sizes))
     return {
-        **{
-            f"{name}, off the tiles": Case([(m + 3, n - 5) for m, n in workload(name, CPU)])
-            for name in CPU_WORKLOADS
-        },
-        "one 8x8": Case([(8, 8)]),
-        "one 32x32": Case([(32, 32)]),
-        "one 512x512": Case([(512, 512)]),
-        "200 of 16x16": Case([(16, 16)] * 200),
-        "500 distinct small": Case([(8 + i % 25 * 3, 8 + i // 25 * 5) for i in range(500)]),
-        "LoRA, rank 8": Case([(8, 4096), (4096, 8)] * 16),
-        "LoRA, rank 64": Case([(64, 4096), (4096, 64)] * 4),
-        "96x30000": Case([(96, 30000)]),
-        "1600x1600": Case([(1600, 1600)]),
-        "4096x4096": Case([(4096, 4096)]),
-        **{name: Case(model_shapes(model)) for name, model in models.items()},
+        **{name: Case(shapes) for name, shapes in (UNTUNED | models()).items()},
         "resnet18, channels_last": Case(workload("resnet18", CPU), channels_last=True),
         "vit, bfloat16": Case(vit, torch.bfloat16),
         "vit, float16": Case(vit, torch.float16),
@@ -104,7 +88,7 @@ def field(subject: str, case: Case) -> list[Contestant]:
         return [] if case.channels_last else FUNCTIONS.get(subject) or METHODS[subject](CPU)
     mine = on_convolutions(subject) if case.channels_last else ours(subject)
     if subject == "Muon":
-        return [mine, *(peers(CPU, compile=False)[name] for name in ("torch", "batched"))]
+        return [mine, *(peers(CPU, compile=False)[name] for name in ("torch", "batched", "gram"))]
     return [mine, eager(subject, torch.bfloat16)]
 
 
