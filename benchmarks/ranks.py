@@ -3,6 +3,7 @@
     torchrun --nproc-per-node 2 benchmarks/ranks.py time
     unshare -rn sh -c 'ip link set lo up && torchrun --nproc-per-node 8 benchmarks/ranks.py bytes'
 
+`time` also runs Keller Jordan's distributed Muon and dion's, where they are installed.
 `bytes` reads Linux's counter of the loopback interface, hence a network namespace of its own.
 """
 
@@ -10,6 +11,7 @@ import argparse
 import os
 import statistics
 import time
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -20,21 +22,28 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, distribute_tensor
 
 from rgkernels import optim
-from rgkernels.bench.workloads import workload
-from rgkernels.cli.output import show_table
+from rgkernels.bench.contestants import HYPERPARAMETERS
+from rgkernels.bench.peers import dion_muon, installed_version
+from rgkernels.bench.race import compared
+from rgkernels.bench.workloads import Data, workload
+from rgkernels.cli.output import say, show_table
+from rgkernels.core.iteration import DEFAULT_COEFFICIENTS
 
 ONE_BIT = ["SignSGD", "SignMuon", "MuonUSign", "MuonSign", "EF21MuonSign"]
 METHODS = ["Muon", *ONE_BIT, "EF21SignMuon", "EF21MuonUSign"]
 MODES = ["alone", "ddp", "fsdp", "local"]
+# Other packages' Muon, and how each is distributed.
+PEERS = {"muon-optimizer": ["ddp"], "dion": ["ddp", "fsdp"]}
+CPU = torch.device("cpu")
 
 
 class Weights(nn.Module):
     def __init__(self, name: str) -> None:
         super().__init__()
-        shapes = workload(name, torch.device("cpu"))
+        shapes = workload(name, CPU)
         self.weights = nn.ParameterList(torch.randn(shape) * 0.02 for shape in shapes)
 
     def forward(self) -> torch.Tensor:
@@ -42,20 +51,40 @@ class Weights(nn.Module):
 
 
 def build(name: str, method: str, mode: str, group: Any) -> Any:
-    """An optimizer that has taken one step, with gradients for the next."""
-    torch.manual_seed(dist.get_rank() if mode == "local" else 0)
+    """One of our methods or a peer, after one step, with gradients for the next."""
+    torch.manual_seed(0)
     model = Weights(name)
-    options = {}
+    mesh = DeviceMesh.from_group(group, "cpu")
     if mode == "fsdp":
-        fully_shard(model, mesh=DeviceMesh.from_group(group, "cpu"))
-    elif mode != "alone":
-        options = {"process_group": group, "gradients": "averaged" if mode == "ddp" else mode}
-    for param in model.parameters():
-        param.grad = torch.empty_like(param)
-        (param.grad.to_local() if isinstance(param, DTensor) else param.grad).normal_()
-    optimizer = getattr(optim, method)(model.parameters(), **options)
+        fully_shard(model, mesh=mesh)
+    params = list(model.parameters())
+    for param, grad in zip(params, Data(CPU).draw(workload(name, CPU))[1], strict=True):
+        if isinstance(param, DTensor):
+            grad = distribute_tensor(grad, mesh, param.placements, src_data_rank=None)
+        param.grad = grad.roll(dist.get_rank()) if mode == "local" else grad
+    if method == "dion":
+        optimizer = dion_muon(DEFAULT_COEFFICIENTS, params, mesh if mode == "fsdp" else group)
+    elif method == "muon-optimizer":
+        from muon import Muon
+
+        optimizer = Muon(params, **HYPERPARAMETERS)
+    elif mode in ("ddp", "local"):
+        gradients = "averaged" if mode == "ddp" else mode
+        optimizer = getattr(optim, method)(params, process_group=group, gradients=gradients)
+    else:
+        optimizer = getattr(optim, method)(params)
     optimizer.step()
     return optimizer
+
+
+def peer_entries(args: argparse.Namespace) -> list[tuple[str, str]]:
+    entries = [(peer, mode) for peer in args.peers for mode in PEERS[peer] if mode in args.modes]
+    uneven = any(n % dist.get_world_size() for n in Counter(workload(args.workload, CPU)).values())
+    if uneven and ("muon-optimizer", "ddp") in entries:
+        entries.remove(("muon-optimizer", "ddp"))
+        if dist.get_rank() == 0:  # it gathers one matrix from each rank at once
+            say("muon-optimizer is left out: on gloo, the ranks must divide each shape's count.")
+    return entries
 
 
 def seconds(step: Callable[[], object]) -> float:
@@ -71,16 +100,20 @@ def seconds(step: Callable[[], object]) -> float:
 def time_steps(args: argparse.Namespace) -> None:
     rows = []
     for method in args.methods:
-        steps = [build(args.workload, method, m, dist.group.WORLD).step for m in args.modes]
+        entries = [(method, mode) for mode in args.modes]
+        entries += peer_entries(args) if method == "Muon" else []
+        steps = [build(args.workload, *entry, dist.group.WORLD).step for entry in entries]
         rounds = [list(map(seconds, steps)) for _ in range(args.rounds)]
-        for number, mode in enumerate(args.modes):
-            medians = [statistics.median(times[n] for times in rounds) for n in (0, number)]
-            low, _, high = statistics.quantiles(times[0] / times[number] for times in rounds)
-            gain = f"{medians[0] / medians[1]:.2f}"
-            rows.append([method, mode, f"{1e3 * medians[1]:.1f}", gain, f"{low:.2f}-{high:.2f}"])
+        times = list(zip(*rounds, strict=True))
+        for entry, own in zip(entries, times, strict=True):
+            gain = compared(times[0], own)
+            spread = "{:.2f}-{:.2f}".format(*gain["spread"])
+            rows.append(
+                [*entry, f"{1e3 * statistics.median(own):.1f}", f"{gain['ratio']:.2f}", spread]
+            )
     if dist.get_rank() == 0:
         title = f"{args.workload} on {dist.get_world_size()} ranks"
-        show_table(title, ["method", "mode", "ms", "speed-up", "quartiles"], rows, (0, 1))
+        show_table(title, ["method", "mode", "ms", "speed-up", "spread"], rows, (0, 1))
 
 
 def loopback_bytes() -> int:
@@ -130,6 +163,13 @@ def main() -> None:
     parser.add_argument("--workload", default="gpt2")
     parser.add_argument("--methods", nargs="+", default=METHODS, choices=[*METHODS, "NorMuon"])
     parser.add_argument("--modes", nargs="+", default=MODES, choices=MODES, help="for time")
+    parser.add_argument(
+        "--peers",
+        nargs="*",
+        default=list(filter(installed_version, PEERS)),
+        choices=list(PEERS),
+        help="for time, beside Muon (default: those that are installed)",
+    )
     parser.add_argument("--rounds", type=int, default=9, help="for time")
     parser.add_argument("--ranks", nargs="+", type=int, help="for bytes: sizes of subgroups")
     args = parser.parse_args()
