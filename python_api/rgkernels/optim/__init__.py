@@ -16,6 +16,8 @@ from rgkernels.optim.optimizer import MatrixOptimizer
 from rgkernels.optim.qk_clip import qk_clip
 from rgkernels.optim.routing.groups import param_groups
 from rgkernels.optim.trace_log.optimizer import TraceLogRG
+from rgkernels.optim.trainers.hugging_face import for_trainer
+from rgkernels.optim.trainers.timm import register_timm
 
 __all__ = [
     "METHODS",
@@ -30,6 +32,8 @@ __all__ = [
     "SignMuon",
     "SignSGD",
     "TraceLogRG",
+    "for_trainer",
     "param_groups",
     "qk_clip",
+    "register_timm",
 ]

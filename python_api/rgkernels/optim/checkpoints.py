@@ -12,11 +12,12 @@ from torch.optim.optimizer import Optimizer, StateDict
 
 from rgkernels.core.operands import Slot
 from rgkernels.distributed.rank_state import labelled, unlabelled
-from rgkernels.optim import checks
+from rgkernels.optim import checks, groups
 from rgkernels.optim.hyperparameters import Group
 from rgkernels.optim.merged_rates import RateWatch
-from rgkernels.optim.routing.regrouping import as_saved, fit_schedulers
-from rgkernels.optim.routing.router import GeneratedName
+from rgkernels.optim.routing.names import is_generated
+from rgkernels.optim.routing.regrouping import as_saved
+from rgkernels.optim.schedules import fit_schedulers
 from rgkernels.optim.state import Entry, State, checked_entry, fitted, placed
 
 if TYPE_CHECKING:
@@ -51,10 +52,14 @@ def loading(optimizer: "MatrixOptimizer") -> Iterator[None]:
     """Around torch's `load_state_dict`. As hooks, the checks see what the user's pre-hooks made,
     and the state is in place before the user's post-hooks run."""
     states: dict[Tensor, State] = {}
-    count = len(optimizer.param_groups)
+    # Lightning restores the groups that its callback had added before it loads.
+    count = None if optimizer._left_out else len(optimizer.param_groups)
 
     def check(_: Optimizer, saved: StateDict) -> StateDict:
-        own, left_out = optimizer.param_groups, optimizer._left_out
+        own, left_out = (
+            optimizer.param_groups,
+            groups.without(optimizer._left_out, optimizer._params()),
+        )
         if regrouped := as_saved([*own, *left_out], saved["param_groups"]):
             own, left_out = list(map(optimizer._completed, regrouped[0])), regrouped[1]
         if [len(g["params"]) for g in own] != [len(g["params"]) for g in saved["param_groups"]]:
@@ -110,7 +115,7 @@ def saved_group(group: Group) -> Group:
     A generated name is saved as an empty dict, which `torch.distributed.checkpoint` passes over.
     That demands every other key of the loading optimizer, and a checkpoint need not have names.
     """
-    saved: Group = {k: {} if isinstance(v, GeneratedName) else _plain(v) for k, v in group.items()}
+    saved: Group = {k: {} if is_generated(v) else _plain(v) for k, v in group.items()}
     if callable(saved.get("adjust_lr_fn")):
         saved["adjust_lr_fn"] = _A_FUNCTION
     return saved

@@ -15,7 +15,7 @@ from torch import Tensor
 from rgkernels.core.operands import COMPUTE_DTYPE, FUSED, SECOND_MOMENT, Slot, SlotError
 from rgkernels.distributed.dtensor import check_cuts, is_dtensor, local, sharding
 from rgkernels.ops.checks import check_memory, has_own_storage
-from rgkernels.optim.hyperparameters import Group
+from rgkernels.optim.hyperparameters import Group, names_of
 from rgkernels.optim.state import Method, State
 
 _RESERVED = {"momentum_buffer", "exact_residual", SECOND_MOMENT, "step"}
@@ -50,7 +50,7 @@ def blame(error: Exception, groups: Sequence[Group], index: int) -> Exception:
     """`error`, saying that it is about the optimizer's parameter number `index`."""
     places = [(n, g, at) for n, g in enumerate(groups) for at in range(len(g["params"]))]
     number, group, position = places[index]
-    names, shape = group.get("param_names"), tuple(group["params"][position].shape)
+    names, shape = names_of(group), tuple(group["params"][position].shape)
     name = repr(names[position]) if names else f"{position} of group {number}"
     kind = group["method"] if group["use_muon"] else "AdamW"
     return type(error)(f"{kind} cannot take parameter {name}, of shape {shape}: {error}.")

@@ -10,24 +10,13 @@ from torch.optim import Optimizer
 
 from rgkernels.core.iteration import plain_coefficients
 from rgkernels.optim.hyperparameters import Group, checked_momentum_dtype
+from rgkernels.optim.routing.names import distinct_name
 from rgkernels.optim.routing.options import LAYOUT_KEYS, plain
-from rgkernels.optim.routing.routes import Routes
+from rgkernels.optim.routing.routes import Routes, overruled
+from rgkernels.optim.schedules import base_rate
 
 ADAMW_DEFAULTS: Group = {"lr": 3e-4, "betas": (0.9, 0.95), "eps": 1e-8, "weight_decay": 0.0}
 _MEMBERS = ("params", "param_names")
-
-
-def own_defaults(method: type, given: Group) -> Group:
-    """The `hyperparameters` that a class and its bases declare, with the values `given`."""
-    declared: Group = {}
-    for base in reversed(method.__mro__):
-        declared |= vars(base).get("hyperparameters", {})
-    if unknown := sorted(given.keys() - declared.keys()):
-        hint = ": AdamW's are adamw_betas" if unknown[0] == "betas" else ""
-        raise TypeError(
-            f"{method.__name__} got an unexpected keyword argument {unknown[0]!r}{hint}"
-        )
-    return declared | given
 
 
 def make_plain(group: Group) -> Group:
@@ -42,21 +31,43 @@ def make_plain(group: Group) -> Group:
     return group
 
 
-def routed(given: Group, routes: Routes | None, listed: list[Group], strict: bool) -> list[Group]:
-    """The groups that `given` becomes, after torch's own checks of its parameters.
-
-    If `strict`, those also refuse one that is `listed`, and a mix of named and unnamed groups.
-    """
+def check(given: Group, others: Sequence[Group]) -> None:
+    """torch's own checks, which list the parameters, and refuse one that the `others` have."""
     blank = Optimizer.__new__(Optimizer)
-    blank.defaults, blank.param_groups = {}, list(listed) if strict else []
+    blank.defaults, blank.param_groups = {}, list(others)
     Optimizer.add_param_group(blank, given)
     if any(getattr(param, "_fsdp_flattened", False) for param in given["params"]):
         raise ValueError(
             "FullyShardedDataParallel (FSDP1) flattens parameters, so their matrices are lost: "
             "shard the model with torch.distributed.fsdp.fully_shard (FSDP2) instead"
         )
+
+
+def routed(
+    given: Group,
+    routes: Routes | None,
+    listed: Sequence[Group],
+    left_out: Sequence[Group],
+    defaults: Group,
+) -> list[Group]:
+    """The groups that `given` becomes. Bare parameters that are known by name keep their routes."""
     taken = [group["name"] for group in listed if "name" in group]
-    return routes.split(given, taken) if routes else [given]
+    named = [group for group in (*listed, *left_out) if "param_names" in group]
+    known, wanted = {param for group in named for param in group["params"]}, set(given["params"])
+    if given.keys() & {"use_muon", "param_names"} or known.isdisjoint(wanted):
+        return routes.split(given, taken) if routes else [given]
+    homes = without(named, known - wanted)
+    for home in homes:
+        if "name" in home:
+            home["name"] = distinct_name(home["name"], taken)
+            taken.append(home["name"])
+        if "lr" in given:  # which is the method's
+            if not home["use_muon"] and defaults["lr"]:
+                home.setdefault("lr_ratio", base_rate(home) / float(defaults["lr"]))
+            home.pop("initial_lr", None)
+    rests = without([given], known)
+    others = [part for rest in rests for part in (routes.split(rest, taken) if routes else [rest])]
+    return [*overruled(homes, given, defaults), *others]
 
 
 def completed(group: Group, defaults: Group, adamw_defaults: Group, method: str) -> Group:
@@ -97,6 +108,19 @@ def without(some: Iterable[Group], params: Collection[Tensor]) -> list[Group]:
     """Copies of the groups that have other parameters than `params`, with only those."""
     rests = (group | _members_without(group, set(params)) for group in some)
     return [group for group in rests if group["params"]]
+
+
+def thawed(left_out: Sequence[Group], listed: Sequence[Group]) -> Iterator[Group]:
+    """The groups that were left out and train by now, as far into the schedule as the first."""
+    for group in left_out:
+        if any(param.requires_grad for param in group["params"]):
+            group = dict(group)
+            if "name" in group:
+                group["name"] = distinct_name(group["name"], [g.get("name", "") for g in listed])
+            if listed[0].get("initial_lr"):
+                group["initial_lr"] = base_rate(group)
+                group["lr"] = listed[0]["lr"] * (base_rate(group) / base_rate(listed[0]))
+            yield group
 
 
 def described(

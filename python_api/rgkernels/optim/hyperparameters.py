@@ -134,6 +134,12 @@ def check_fraction(name: str, value: float) -> float:
     return float(value)
 
 
+def names_of(group: Group) -> Sequence[str]:
+    """Empty if it has none. ZeroRedundancyOptimizer shares out the parameters but not the names."""
+    names = group.get("param_names", ())
+    return names if len(names) == len(group["params"]) else ()
+
+
 def layout_options(group: Group) -> tuple[Any, ...]:
     """A snapshot of all that the layouts and the state in `group` depend on, besides the shapes."""
     split = group.get("split")

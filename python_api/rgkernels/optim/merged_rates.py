@@ -4,7 +4,9 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from rgkernels.optim.callers import local_of_caller
 from rgkernels.optim.hyperparameters import Group
+from rgkernels.optim.routing.names import is_generated
 
 
 class RateWatch:
@@ -39,6 +41,20 @@ class RateWatch:
                     "Muon(model, lr=0.02), which keeps the two in proportion; or set a rate for "
                     "each group, as in max_lr=[group['lr'] for group in optimizer.param_groups]."
                 )
+
+
+def refuse_filled_rate(groups: Sequence[Group], defaults: Group) -> None:
+    """ZeroRedundancyOptimizer writes its keywords into each group that lacks them."""
+    if defaults["adjust_lr_fn"] == "match_rms_adamw":  # where one rate suits both
+        return
+    for number, group in enumerate(groups):
+        is_by_hand = "lr_ratio" not in group and not is_generated(group.get("name"))
+        is_suspect = is_by_hand and not group["use_muon"] and group["lr"] is defaults["lr"]
+        if is_suspect and local_of_caller("_init_local_optimizer", "self") is not None:
+            raise ValueError(
+                f"ZeroRedundancyOptimizer has given AdamW's group {number} the method's rate. Give "
+                "that group an lr of its own, or lr_ratio=1 if the two are meant to be equal."
+            )
 
 
 def _rate(group: Group) -> float:

@@ -19,17 +19,19 @@ from rgkernels.core.rate_rules import Family, Multiplier
 from rgkernels.distributed.link import Traffic
 from rgkernels.distributed.strategies import Single, compare_work, strategy_for
 from rgkernels.ops.polar import polar
-from rgkernels.optim import checkpoints, checks, groups
+from rgkernels.optim import checkpoints, checks, groups, keywords
 from rgkernels.optim.dummy_step import is_dummy_step
 from rgkernels.optim.grad_scaler import unscale_together
 from rgkernels.optim.hooks import is_watched
 from rgkernels.optim.hyperparameters import Group, adamw_settings, group_layout, group_settings
 from rgkernels.optim.in_backward import refuse_loss_scaling, stepping_in_backward
-from rgkernels.optim.merged_rates import RateWatch
+from rgkernels.optim.merged_rates import RateWatch, refuse_filled_rate
 from rgkernels.optim.routing.routes import Routes
+from rgkernels.optim.schedules import extend_schedules
 from rgkernels.optim.slots import SlotMaker
 from rgkernels.optim.state import Entry, Method, hand_on, size_in_bytes
 from rgkernels.optim.summary import summary
+from rgkernels.optim.trainers.lightning import leave_frozen_to_callback
 
 
 class MatrixOptimizer(Optimizer):
@@ -58,7 +60,7 @@ class MatrixOptimizer(Optimizer):
     _strategy = Single()
     _routes: Routes | None = None
     _rates = RateWatch()
-    _left_out: Sequence[Group] = ()  # frozen parameters that a checkpoint's groups lacked
+    _left_out: Sequence[Group] = ()  # frozen parameters, which a checkpoint or a trainer left out
     _listed: list[int]  # the ids of the parameters, as they last were
     _is_built = True
     _has_had_gradients = False
@@ -86,6 +88,7 @@ class MatrixOptimizer(Optimizer):
         gradients: str = "averaged",
         adamw_lr: float | Tensor | None = None,
         adamw_betas: Sequence[float] = (0.9, 0.95),
+        adamw_eps: float = 1e-8,
         adamw_weight_decay: float = 0.0,
         exclude: Iterable[str] = (),
         options: Mapping[str, Mapping[str, Any]] | None = None,
@@ -116,6 +119,7 @@ class MatrixOptimizer(Optimizer):
             adamw_lr: the rate of what is routed to AdamW. Giving it routes bare parameters by their
                 shapes. For a model, None is `lr` under `"match_rms_adamw"`, and otherwise 3e-4.
             adamw_betas: as for `param_groups`.
+            adamw_eps: as for `param_groups`.
             adamw_weight_decay: as for `param_groups`.
             exclude: as for `param_groups`.
             options: as for `param_groups`.
@@ -139,12 +143,13 @@ class MatrixOptimizer(Optimizer):
             "cautious_weight_decay": cautious_weight_decay,
             "seed": seed,
             **({} if momentum_dtype is None else {"momentum_dtype": momentum_dtype}),
-            **groups.own_defaults(type(self), own),
+            **keywords.own_defaults(type(self), own),
         }
         self._settings(groups.make_plain(defaults))
         routing = {
             "adamw_lr": adamw_lr,
             "adamw_betas": adamw_betas,
+            "adamw_eps": adamw_eps,
             "adamw_weight_decay": adamw_weight_decay,
             "exclude": exclude,
             "options": options,
@@ -160,6 +165,8 @@ class MatrixOptimizer(Optimizer):
         self._is_built = False
         super().__init__(self._routes.first_groups(params) if self._routes else params, defaults)  # type: ignore[arg-type]
         del self._is_built
+        refuse_filled_rate(self.param_groups, defaults)
+        self._left_out = leave_frozen_to_callback(self.param_groups)
         self.process_group, self.gradients, self._strategy = process_group, gradients, strategy
         self._rates = RateWatch(self.param_groups)
         self._admit(new=self._params())
@@ -174,6 +181,7 @@ class MatrixOptimizer(Optimizer):
             declarer.__name__, cls.family, tuple(cls.buffers), cls._stages, is_fused
         )
         checks.check_method(cls._method, cls.buffers)
+        keywords.show_in_signature(cls, MatrixOptimizer.__init__)
 
     def direction(self, m: Tensor, state: dict[str, Tensor], group: Group) -> Tensor:
         """D for a stack `m` of whole matrices, (k, fan-out, fan-in), in float32 or better.
@@ -274,7 +282,8 @@ class MatrixOptimizer(Optimizer):
         `process_group`, every rank must add the same group. One that is refused changes nothing.
         """
         before, known = self.param_groups, set(map(id, self._params()))
-        added = groups.routed(param_group, self._routes, before, strict=not self._is_built)
+        groups.check(param_group, () if self._is_built else before)
+        added = groups.routed(param_group, self._routes, before, self._left_out, self.defaults)
         filled = list(map(self._completed, added))
         self._check_groups([*before, *filled], len(before))
         for group, keys in zip(added, filled, strict=True):
@@ -404,6 +413,6 @@ class MatrixOptimizer(Optimizer):
         return [title, *groups.described(self.param_groups, settings, params, self.hyperparameters)]
 
     def _add_thawed(self) -> None:
-        for group in self._left_out:
-            if any(param.requires_grad for param in group["params"]):
-                self.add_param_group(group)
+        for group in groups.thawed(self._left_out, self.param_groups):
+            self.add_param_group(group)
+            extend_schedules(self, len(self.param_groups) - 1)

@@ -10,7 +10,7 @@ from torch import Tensor
 from rgkernels.core.buckets import grouped
 from rgkernels.distributed.dtensor import local
 from rgkernels.ops.dispatch import backend_for
-from rgkernels.optim.hyperparameters import Group
+from rgkernels.optim.hyperparameters import Group, names_of
 
 _BLOCK_NUMBER = re.compile(r"(?<![^.])\d+(?=\.)")
 _NOT_HYPERPARAMETERS = ("params", "param_names", "method", "name", "use_muon")
@@ -55,7 +55,7 @@ def _backends(params: Sequence[Tensor]) -> str:
 
 def _folded(group: Group) -> Iterator[tuple[str, str]]:
     """A row for the parameters whose names differ only in their blocks' numbers."""
-    names = group.get("param_names") or [""] * len(group["params"])
+    names = names_of(group) or [""] * len(group["params"])
     members = [(str(name), param) for name, param in zip(names, group["params"], strict=True)]
 
     def kind(member: tuple[str, Tensor]) -> object:

@@ -13,6 +13,7 @@ def param_groups(
     *,
     adamw_lr: float | Tensor | None = None,
     adamw_betas: Sequence[float] = (0.9, 0.95),
+    adamw_eps: float = 1e-8,
     adamw_weight_decay: float = 0.0,
     exclude: Iterable[str] = (),
     options: Mapping[str, Mapping[str, Any]] | None = None,
@@ -28,6 +29,7 @@ def param_groups(
         model: the model, which DDP, FSDP2, PEFT or `torch.compile` may have wrapped.
         adamw_lr: the learning rate of the AdamW groups; 3e-4 if None.
         adamw_betas: their betas.
+        adamw_eps: their epsilon.
         adamw_weight_decay: the decay of the matrices among them. Vectors are not decayed.
         exclude: glob patterns of more names to send to AdamW.
         options: group keys for the names that match each glob pattern, as in
@@ -44,6 +46,7 @@ def param_groups(
     router = Router(
         adamw_lr=adamw_lr,
         adamw_betas=adamw_betas,
+        adamw_eps=adamw_eps,
         adamw_weight_decay=adamw_weight_decay,
         exclude=exclude,
         options=options,

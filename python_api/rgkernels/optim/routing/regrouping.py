@@ -2,13 +2,10 @@
 
 from collections.abc import Sequence
 
-from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
-
 from rgkernels.models.names import without_wrappers
-from rgkernels.optim.instances import live_instances
+from rgkernels.optim.routing.names import distinct_name
 from rgkernels.optim.routing.options import LAYOUT_KEYS
-from rgkernels.optim.routing.router import Group, distinct_name
+from rgkernels.optim.routing.router import Group
 
 
 def as_saved(
@@ -54,16 +51,6 @@ def as_saved(
         for group in own
     ]
     return groups, [group for group in left_out if group["params"]]
-
-
-def fit_schedulers(optimizer: Optimizer) -> None:
-    """Give a `LambdaLR` a function for each group, as it will have a rate for each once loaded."""
-    count = len(optimizer.param_groups)
-    for scheduler in live_instances(LRScheduler):
-        functions = getattr(scheduler, "lr_lambdas", None)
-        groups = getattr(getattr(scheduler, "optimizer", None), "param_groups", None)
-        if functions and groups is optimizer.param_groups:
-            functions[:] = (functions + functions[-1:] * count)[:count]
 
 
 def _members(pairs: Sequence[tuple[str, object]]) -> Group:

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
-from itertools import chain, count
 from typing import Any
 
 from torch import Tensor, nn
@@ -13,16 +12,13 @@ from rgkernels.models.attention import head_splits
 from rgkernels.models.from_modules import unwrapped
 from rgkernels.models.names import without_wrappers
 from rgkernels.models.reading import Reading, Role, read_model, read_shape, read_shapes
+from rgkernels.optim.routing.names import distinct_name, generated
 from rgkernels.optim.routing.options import LAYOUT_KEYS, check_keys, plain
 
 Group = dict[str, Any]
 Params = Iterable[Tensor] | Iterable[tuple[str, Tensor]]
 
 DEFAULT_ADAMW_LR = 3e-4
-
-
-class GeneratedName(str):
-    """A group's name that the user did not choose."""
 
 
 class Router:
@@ -36,6 +32,7 @@ class Router:
         *,
         adamw_lr: float | Tensor | None = None,
         adamw_betas: Sequence[float] = (0.9, 0.95),
+        adamw_eps: float = 1e-8,
         adamw_weight_decay: float = 0.0,
         exclude: Iterable[str] | None = (),
         options: Mapping[str, Mapping[str, Any]] | None = None,
@@ -44,6 +41,7 @@ class Router:
     ) -> None:
         self.adamw_lr = DEFAULT_ADAMW_LR if adamw_lr is None else plain(adamw_lr)
         self.adamw_betas = plain(adamw_betas)
+        self.adamw_eps = plain(adamw_eps)
         self.adamw_weight_decay = plain(adamw_weight_decay)
         self.split_heads = split_heads
         excluded = [exclude] if isinstance(exclude, str) else exclude or ()
@@ -169,16 +167,10 @@ class Router:
             "use_muon": False,
             "lr": self.adamw_lr,
             "betas": self.adamw_betas,
-            "eps": 1e-8,  # or ZeroRedundancyOptimizer would fill in the method's
+            "eps": self.adamw_eps,
             "weight_decay": 0.0 if reading.role is Role.VECTOR else self.adamw_weight_decay,
             **{key: value for key, value in own.items() if key not in LAYOUT_KEYS},
         }
-
-
-def distinct_name(name: str, taken: Collection[str]) -> str:
-    """`name`, with a number if it is taken."""
-    numbered = (f"{name}_{number}" for number in count(2))
-    return type(name)(next(choice for choice in chain([name], numbered) if choice not in taken))
 
 
 def _title(reading: Reading, keys: Group, own: Group) -> str:
@@ -189,7 +181,7 @@ def _title(reading: Reading, keys: Group, own: Group) -> str:
         words = ["hidden", *["stacked"] * bool(keys.get("batch_dims"))]
         words += ["conv1d"] * (keys.get("batch_dims") == 0 and len(reading.shape) == 3)
         words += [key for key in ("transposed", "split") if keys.get(key)]
-    return GeneratedName("_".join(words + sorted(own.keys() - {"use_muon", *LAYOUT_KEYS})))
+    return generated("_".join(words + sorted(own.keys() - {"use_muon", *LAYOUT_KEYS})))
 
 
 def _checked(options: Any, also_known: Collection[str]) -> list[tuple[str, Group]]:
