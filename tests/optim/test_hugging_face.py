@@ -14,6 +14,7 @@ import transformers as hf
 
 from rgkernels.distributed.dtensor import gathered, is_dtensor
 from rgkernels.optim import Muon, NorMuon, TraceLogRG, for_trainer
+from tests.distributed.conftest import _pools  # noqa: F401
 from tests.distributed.pool import Pool
 from tests.optim.stepping import assert_same
 from tests.optim.test_trainers import tiny_gpt2
@@ -90,16 +91,8 @@ def pretrained(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="module")
-def _pools():
-    pools = []
-    yield pools
-    for pool in pools:
-        pool.close()
-
-
 @pytest.fixture
-def on_two_ranks(_pools, tmp_path_factory):
+def on_two_ranks(_pools, tmp_path_factory):  # noqa: F811
     if not _pools or not _pools[-1].processes:
         _pools.append(Pool(2, tmp_path_factory.mktemp("pool")))
     return lambda *call: _pools[-1].run(2, launched, *call)

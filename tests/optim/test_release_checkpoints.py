@@ -67,6 +67,17 @@ def test_a_layer_that_the_checkpoint_left_out_trains_once_it_is_unfrozen():
     assert routes(resumed.param_groups) == routes(optimizer.param_groups)
 
 
+def test_a_layer_that_the_checkpoint_left_out_joins_the_schedule():
+    model = network("float32")
+    parts = model, *build("Muon", model)
+    for part, saved in zip(parts, copy.deepcopy(RUNS["Muon", "float32"][0]), strict=True):
+        part.load_state_dict(saved)
+    model.requires_grad_()
+    train(*parts, range(2, 4))
+    rates = [group["lr"] / 0.9**4 for group in parts[1].param_groups]
+    assert rates == pytest.approx([0.02, 3e-4, 3e-4, 0.02, 3e-4])
+
+
 def test_a_scheduler_fits_where_the_checkpoint_has_more_groups():
     model = network("float32").blocks[1:]
     halves = optim.param_groups(model, exclude=["1.weight"])

@@ -142,3 +142,12 @@ def test_accelerate_resumes_and_equals_a_plain_loop(method, tmp_path):
         scheduler.step()
         accelerator.save_state(tmp_path)
     assert_same(snapshot(optimizer), by_hand(method, 2))
+
+
+def test_merged_rates_are_caught_after_accelerate_has_reloaded_the_optimizer():
+    model = network()
+    optimizer = accelerate.Accelerator(cpu=True).prepare(Muon(param_groups(model), lr=0.02))
+    torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.02, total_steps=10)
+    model(torch.ones(8)).backward()
+    with pytest.raises(ValueError, match="the method's rate"):
+        optimizer.step()

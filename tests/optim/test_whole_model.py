@@ -171,6 +171,24 @@ def test_an_added_group_is_routed_and_takes_over_what_has_not_stepped(listing):
     assert_same(snapshot(run(resumed, [1])), snapshot(run(optimizer, [1])))
 
 
+def test_bare_parameters_that_groups_list_keep_their_routes_when_they_are_taken_over():
+    model = network()
+    model[1].requires_grad_(False)
+    options = {"*.in_proj_weight": {"split": 3}}
+    optimizer = Muon(param_groups(model, options=options), lr=0.02)
+    optimizer.add_param_group({"params": model[1].requires_grad_().parameters(), "lr": 0.002})
+    assert rates(optimizer)[-3:] == pytest.approx([0.002, 0.002, 3e-5])
+    assert [group.get("split") for group in optimizer.param_groups[-3:]] == [3, None, None]
+    assert sorted(map(id, params_of(optimizer))) == sorted(map(id, model.parameters()))
+
+
+def test_only_a_name_that_the_user_chose_is_saved():
+    groups = param_groups(network())
+    groups[0]["name"] = "hidden"
+    saved = Muon(groups).state_dict()["param_groups"]
+    assert [group["name"] for group in saved] == ["hidden", {}, {}]
+
+
 def test_unnamed_parameters_can_join_named_groups():
     optimizer = Muon(param_groups(network()))
     extra = nn.Parameter(torch.zeros(4, 4))

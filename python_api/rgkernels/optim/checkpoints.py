@@ -82,7 +82,8 @@ def loading(optimizer: "MatrixOptimizer") -> Iterator[None]:
 
     def finish(_: Optimizer) -> None:
         optimizer.state.update(states)
-        optimizer._rates = RateWatch()  # the loaded rates are the run's own
+        if states:  # its rates are the run's own; Accelerate also reloads a new optimizer
+            optimizer._rates = RateWatch()
         optimizer._strategy.assign_owners(optimizer._sizes_of_work())
         if len(optimizer.param_groups) != count:
             fit_schedulers(optimizer)

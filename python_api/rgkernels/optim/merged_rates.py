@@ -7,6 +7,7 @@ from torch import Tensor
 from rgkernels.optim.callers import local_of_caller
 from rgkernels.optim.hyperparameters import Group
 from rgkernels.optim.routing.names import is_generated
+from rgkernels.optim.routing.router import DEFAULT_ADAMW_LR
 
 
 class RateWatch:
@@ -30,7 +31,8 @@ class RateWatch:
         self._suspects = [
             (matrices, others, own)
             for matrices, others, own in self._suspects
-            if max(matrices, others) < len(groups) and groups[matrices]["use_muon"]
+            if max(matrices, others) < len(groups)
+            if groups[matrices]["use_muon"] and not groups[others]["use_muon"]
             if _rate(groups[matrices]) == _rate(groups[others])
         ]
         for _, others, own in self._suspects:
@@ -50,11 +52,15 @@ def refuse_filled_rate(groups: Sequence[Group], defaults: Group) -> None:
     for number, group in enumerate(groups):
         is_by_hand = "lr_ratio" not in group and not is_generated(group.get("name"))
         is_suspect = is_by_hand and not group["use_muon"] and group["lr"] is defaults["lr"]
-        if is_suspect and local_of_caller("_init_local_optimizer", "self") is not None:
+        if is_suspect and _rate(group) > DEFAULT_ADAMW_LR and _is_built_by_zero():
             raise ValueError(
                 f"ZeroRedundancyOptimizer has given AdamW's group {number} the method's rate. Give "
                 "that group an lr of its own, or lr_ratio=1 if the two are meant to be equal."
             )
+
+
+def _is_built_by_zero() -> bool:
+    return local_of_caller("_init_local_optimizer", "self") is not None
 
 
 def _rate(group: Group) -> float:
