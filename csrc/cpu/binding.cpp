@@ -12,7 +12,7 @@ using namespace rg;
 
 using Slots = Kernels::Matrices;
 using Layers = Kernels::Layers;
-using IterationRow = std::tuple<std::array<std::string_view, 4>, double, double>;
+using IterationRow = std::tuple<std::array<std::string_view, kPlanKinds>, double, double>;
 
 static Plan read_plan(std::string_view bytes) {
   Plan plan(bytes.size() / sizeof(Factor));
@@ -22,12 +22,9 @@ static Plan read_plan(std::string_view bytes) {
 
 static Iteration read_iteration(const IterationRow& row) {
   const auto& [plans, margin, eps] = row;
-  return {read_plan(plans[0]),
-          read_plan(plans[1]),
-          read_plan(plans[2]),
-          read_plan(plans[3]),
-          margin,
-          eps};
+  Iteration iteration{{}, margin, eps};
+  std::transform(plans.begin(), plans.end(), iteration.plans.begin(), read_plan);
+  return iteration;
 }
 
 PYBIND11_MODULE(_cpu, module) {
@@ -84,6 +81,7 @@ PYBIND11_MODULE(_cpu, module) {
     isa.kernels->trace_log_project(layers, trace_log::read_rule(rule), threads);
   });
 
+  module.def("plan_kind", [](int64_t rows, int64_t cols) { return int(plan_kind(rows, cols)); });
   module.def("instruction_sets", instruction_sets);
   module.attr("compiler") = __VERSION__;
   module.attr("threading") = kThreading;

@@ -11,27 +11,9 @@
 #include "common/operands.h"
 #include "common/tally.h"
 #include "common/trace_log.h"
+#include "cpu/plans.h"
 
 namespace rg {
-
-// rgkernels/backends/cpu/plan.py and pairs.py explain these, and make them.
-using Step = std::array<double, 3>;
-struct Pair {
-  double t, b[4], u[4], v[4], p[2];
-};
-enum class Restart : int32_t { kNever, kIfNeeded, kAlways };
-struct Factor {
-  Restart restart;
-  int32_t paired;
-  Step step;
-  Pair pair;
-};
-using Plan = std::vector<Factor>;
-
-struct Iteration {
-  Plan square, oblong, elongated, thin;  // the same steps, for each kind of shape
-  double margin, eps;
-};
 
 // LAPACK's divide-and-conquer solver of tridiagonal eigenproblems. Python finds it at run time.
 template <class T>

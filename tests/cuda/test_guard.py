@@ -18,7 +18,7 @@ from tests.ops.slots import METHODS, copy_slot, make_settings, make_slot
 
 OPS = {name for name in vars(Backend) if not name.startswith("_")}
 # These are torch's, or made of other ops.
-KERNEL_OPS = OPS - {"unavailable", "engines", "trace_log_normals", "trace_log_correct"}
+KERNEL_OPS = OPS - {"unavailable", "describe", "engines", "trace_log_normals", "trace_log_correct"}
 
 
 @pytest.fixture

@@ -91,6 +91,14 @@ def test_bfloat16_meets_the_contract_on_constant_matrices(schedule):
             assert relative_error(rgkernels.polar(y, schedule), exact) < 0.1
 
 
+@pytest.mark.parametrize("spikes", [1, 64])
+def test_bfloat16_is_ahead_of_the_plain_iteration_on_square_spiked_matrices(spikes):
+    for _ in range(4):
+        y = spiked_matrix(192, 192, [1] * spikes, bulk=0.002)
+        with overriding(backend="torch", engine="bfloat16"):
+            assert_contract(rgkernels.polar(y), y)
+
+
 def test_only_the_coherent_matrices_of_a_stack_leave_bfloat16():
     stack = torch.stack([torch.randn(70, 90).sign(), torch.ones(70, 90), torch.randn(70, 90)])
     with overriding(backend="torch", engine="bfloat16"):

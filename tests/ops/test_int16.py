@@ -1,4 +1,4 @@
-"""The CPU kernels' short cuts: two steps at once, and no restart where none is needed."""
+"""The CPU kernels' short cuts: int16 products, the Gram form, and two steps at once."""
 
 import pytest
 import torch
@@ -6,8 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rgkernels
-from rgkernels.backends.cpu import plan
-from rgkernels.core.iteration import DEFAULT_COEFFICIENTS, make_iteration
+from rgkernels.core.iteration import DEFAULT_COEFFICIENTS
 from tests.accuracy import (
     assert_contract,
     degenerate_matrices,
@@ -22,10 +21,6 @@ from tests.accuracy import (
 def _compiled():
     with rgkernels.use_backend("cpu"):
         yield
-
-
-def iteration(coefficients=DEFAULT_COEFFICIENTS, steps=5):
-    return make_iteration(coefficients, steps, 1e-7, "auto")
 
 
 def quintic(peak, slope):
@@ -61,30 +56,7 @@ def test_contract_holds_where_many_singular_values_are_large(coefficients, count
     assert_contract(rgkernels.polar(y, coefficients), y, coefficients)
 
 
-@pytest.fixture
-def always_restarting(monkeypatch):
-    """polar with the plan that has no guard."""
-
-    def polar(y):
-        square, oblong, _, thin = plan.plans(iteration())
-        with monkeypatch.context() as patch:
-            patch.setattr(plan, "plans", lambda _: [square, oblong, [], thin])
-            plan.iteration_row.cache_clear()
-            result = rgkernels.polar(y)
-        plan.iteration_row.cache_clear()
-        return result
-
-    return polar
-
-
-def test_only_an_elongated_matrix_of_many_directions_takes_the_guarded_plan(always_restarting):
-    guarded = [torch.randn(64, 256), spiked_matrix(600, 200, [1, 0.8, 0.5])]
-    others = [torch.randn(64, 100), degenerate_matrices(64, 256)["rank 1"]]
-    assert not any(torch.equal(rgkernels.polar(y), always_restarting(y)) for y in guarded)
-    assert all(torch.equal(rgkernels.polar(y), always_restarting(y)) for y in others)
-
-
-def test_a_matrix_of_few_directions_gets_its_restart_after_all():
+def test_the_restart_keeps_a_matrix_of_few_directions_accurate():
     y = degenerate_matrices(64, 256)["rank 3"]
     assert relative_error(rgkernels.polar(y), plain_iteration(y)) < 0.01  # 0.03 without
 

@@ -41,7 +41,7 @@ def test_the_first_matrix_that_differs_is_named_with_its_engine(monkeypatch):
     before = snapshot(optimizer)
     monkeypatch.setattr(cpu, "step", faulty)
     monkeypatch.setenv("RGKERNELS_CHECK", "1")
-    with pytest.raises(RuntimeError, match=r"'tall'.*differs.*cpu back end.*int16 \(3p\+2p\)"):
+    with pytest.raises(RuntimeError, match=r"'tall'.*differs.*cpu back end.*int16 \(5\)"):
         optimizer.step()
     assert_same(snapshot(optimizer), before)
     assert len(params_of(optimizer)) == 3

@@ -38,7 +38,7 @@ int main(int, char** argv) {
   matrix.step = &step;
 
   const Kernels& kernels = *instruction_sets().back().kernels;
-  const Iteration iteration{read_plan(), read_plan(), read_plan(), read_plan(), 1, 1e-7};
+  const Iteration iteration{{read_plan(), read_plan(), read_plan()}, 1, 1e-7};
   kernels.step({matrix}, settings, iteration, 3);
   std::vector<uint8_t> bits((size + 7) / 8);
   float scale;

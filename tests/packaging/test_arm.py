@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from rgkernels.backends import fallback
-from rgkernels.backends.cpu.plan import plans
+from rgkernels.backends.cpu.plan import iteration_row, plans
 from rgkernels.core.operands import COMPUTE_DTYPE
 from tests.accuracy import real_gradients, relative_error
 from tests.ops.slots import METHODS, copy_slot, make_settings, make_slot, tensors_of
@@ -57,8 +57,9 @@ def test_a_step_and_packing_match_the_fallback(program, name, dtype):
         code = list(COMPUTE_DTYPE).index(dtype)
         arguments = [*gradient.shape, int(method.before), int(method.after), code]
         given = slot.param.numpy().tobytes() + slot.grad.numpy().tobytes()
-        for plan in plans(make_settings(method).iteration):
-            given += bytes([len(plan)]) + b"".join(factor.packed() for factor in plan)
+        iteration = make_settings(method).iteration
+        for plan, packed in zip(plans(iteration), iteration_row(iteration)[0], strict=True):
+            given += bytes([sum(map(len, plan))]) + packed
         output = bytearray(subprocess.check_output([*program, *map(str, arguments)], input=given))
 
         exact = copy_slot(slot, dtype=torch.float64)

@@ -11,19 +11,28 @@ namespace rg::RG_ISA {
 
 // Lines are cut into chunks no longer than this, each with its own scale. That bounds both the
 // rounding error and the cache that a product needs.
-constexpr int64_t kMaxDepth = 1024;
+constexpr int64_t kMaxDepth = 512;
 
 // Winograd's inner product (1968) trades half the multiplications for additions, exactly. It pays
 // on AMD's cores, where two of the four vector pipes cannot multiply.
-inline bool uses_winograd() {
 #ifdef __AVX512VNNI__
-  return __builtin_cpu_is("amd");
+constexpr bool kMayUseWinograd = true;
+inline bool uses_winograd() { return __builtin_cpu_is("amd"); }
 #else
-  return false;
+constexpr bool kMayUseWinograd = false;
+inline bool uses_winograd() { return false; }
 #endif
+
+// Entries are paired within spans of two blocks, each with the one a block further on, so that rows
+// can be rounded before they are transposed. A last, lone block pairs neighbours.
+constexpr int64_t kSpan = 2 * kLanes;
+
+constexpr int64_t pairs_in(int64_t depth) {
+  const int64_t rest = depth % kSpan;
+  return depth / kSpan * kLanes + (rest > kLanes ? kLanes : ceil_div(rest, 2));
 }
 
-// One chunk of kLanes lines. Lane i of pairs[k] holds entries 2k and 2k + 1 of line i.
+// One chunk of kLanes lines. Lane i of pairs[k] holds pair k of line i.
 struct Panel {
   float* unit;     // what an integer step is worth in each line
   uint32_t* bias;  // what Winograd's form adds to each line's dot products
@@ -38,17 +47,13 @@ struct Packed {
   int64_t chunks() const { return chunks_of(depth); }
   int64_t panels() const { return ceil_div(lines, kLanes); }
   // All chunks but the last have this length.
-  int64_t chunk_depth() const { return round_up(ceil_div(depth, chunks()), kLanes); }
+  int64_t chunk_depth() const { return round_up(ceil_div(depth, chunks()), kSpan); }
   int64_t depth_of(int64_t chunk) const {
     return std::min(chunk_depth(), depth - chunk * chunk_depth());
   }
   int64_t panel_words() const { return (2 + chunk_depth() / 2) * kLanes; }
   int64_t words() const { return chunks() * panels() * panel_words(); }
   uint32_t* chunk_start(int64_t chunk) const { return memory + chunk * panels() * panel_words(); }
-
-  // In proportion to the rounding error: the operand's norm, or up to 2.8 times that where single
-  // entries set the scales.
-  double coarseness() const;
 };
 
 RG_INLINE Panel panel_at(uint32_t* start) {

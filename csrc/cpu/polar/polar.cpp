@@ -1,6 +1,6 @@
 // Newton-Schulz in the Gram form (Dao AI Lab, 2026). With R = X X^T on the shorter side, a step is
 // H = a + bR + cR^2, Q <- QH, R <- HRH. A restart applies X <- QX and forms R anew; all other
-// products are small and symmetric. rgkernels/backends/cpu/plan.py decides where restarts go.
+// products are small and symmetric. rgkernels/core/plans.py decides where restarts go.
 #include "cpu/polar/polar.h"
 
 #include <cmath>
@@ -27,17 +27,6 @@ void clear_padding(View<float> x) {
   std::fill(x.at(x.rows, 0), x.at(round_up(x.rows, kLanes), 0), 0.0f);
 }
 
-// The guard on going without a restart. docs/architecture.md gives the measurements behind it.
-// From this aspect ratio r, the 3r - 7 small products that it saves are worth the attempt.
-constexpr double kElongated = 2.5;
-// R's coarseness is near 1 where one direction holds most of X. Such an X would fail anyway.
-constexpr double kTooCoarse = 0.9;
-// Above this the first products that update R, whose errors grow the most, are taken both ways.
-constexpr double kCoarse = 0.2;
-constexpr int kCarefulProducts = 3;
-// The error that is left has a bounded norm, so it is small beside an X whose |X|^2 reaches this.
-constexpr double kTrustedEnergy = 25;
-
 class GramIteration {
  public:
   GramIteration(Arena& arena, View<float> x)
@@ -46,30 +35,39 @@ class GramIteration {
         size_(std::min(x.rows, x.cols)),
         length_(std::max(x.rows, x.cols)),
         slab_(slab_length(size_, length_)),
+        kind_(plan_kind(x.rows, x.cols)),
         r_(arena, size_),
         h_(arena, size_),
         t_(arena, size_),
-        q_(is_oblong() ? Symmetric(arena, size_) : h_),
+        q_(kind_ == kSquare ? h_ : Symmetric(arena, size_)),
         slab_memory_(arena.take<uint32_t>(slab_words())) {}
 
   // `scale` is a factor of x that has not been applied yet.
   void run(Team& team, const Iteration& iteration, float scale) {
     clear_padding(x_);
     for (Symmetric* matrix : {&r_, &h_, &t_, &q_}) matrix->clear_padding();
-    form_gram(team, scale * scale);
+    for_each_slab([&](View<float> slab) { add_to_gram(team, slab, scale * scale); });
+    r_.finish(team);
     const Symmetric* last = nullptr;  // the factor that R has not taken yet
-    for (const Factor& factor : choose_plan(iteration)) {
-      if (last && !goes_on(team, *last, factor.restart)) {
-        apply_product(team, std::exchange(scale, 1));
-        form_gram(team, 1);
+    for (const Factor& factor : iteration.plans[kind_]) {
+      if (last && factor.restart) {
+        for_each_slab([&](View<float> slab) {
+          apply_product(team, slab, scale);
+          add_to_gram(team, slab, 1);
+        });
+        r_.finish(team);
+        scale = 1;
         last = nullptr;
+      } else if (last) {
+        r_.assign(team, {1, r_, *last});
+        r_.assign(team, {1, *last, r_});
       }
       Symmetric& h = last ? h_ : q_;
       factor.paired ? form_pair(team, factor.pair, h) : form_step(team, factor.step, h);
-      if (last) q_.assign_product(team, q_, h);
+      if (last) q_.assign(team, {1, q_, h});
       last = &h;
     }
-    apply_product(team, scale);
+    for_each_slab([&](View<float> slab) { apply_product(team, slab, scale); });
   }
 
  private:
@@ -81,45 +79,25 @@ class GramIteration {
 
   // Enough for either way of packing any slab: a short one can have longer chunks.
   int64_t slab_words() const {
-    const int64_t spare = 2 * kLanes * Packed::chunks_of(slab_);
+    const int64_t spare = 3 * kLanes * Packed::chunks_of(slab_);
     return std::max(round_up(size_, kLanes) * (slab_ + spare) / 2,
                     Packed{nullptr, slab_, size_}.words());
   }
 
-  // Near square, a longer run saves no arithmetic.
-  bool is_oblong() const { return 8 * length_ > 9 * size_; }
-
-  const Plan& choose_plan(const Iteration& iteration) {
-    if (!is_oblong()) return iteration.square;
-    if (length_ < kElongated * size_ || iteration.elongated.empty()) return iteration.oblong;
-    const double coarseness = r_.packed.coarseness();
-    if (!(coarseness < kTooCoarse)) return iteration.oblong;
-    careful_products_ = coarseness > kCoarse ? kCarefulProducts : 0;
-    return iteration.elongated;
-  }
-
-  View<float> slab_at(int64_t first) const {
-    const int64_t length = std::min(slab_, length_ - first);
-    return wide_ ? x_.block(0, first, size_, length) : x_.block(first, 0, length, size_);
-  }
-
-  void form_gram(Team& team, float alpha) {
+  template <class Visit>
+  void for_each_slab(const Visit& visit) const {
     for (int64_t first = 0; first < length_; first += slab_) {
-      const View<float> slab = slab_at(first);
-      const Packed lines{slab_memory_, size_, wide_ ? slab.cols : slab.rows};
-      pack(team, slab, wide_ ? Along::kRows : Along::kColumns, lines);
-      const Addend so_far{first ? r_.rest.data : nullptr, 1};
-      multiply(team, {r_.rest, lines, lines, alpha, {so_far}});
+      const int64_t length = std::min(slab_, length_ - first);
+      visit(wide_ ? x_.block(0, first, size_, length) : x_.block(first, 0, length, size_));
     }
-    r_.finish(team);
   }
 
-  // Whether R can take the factor h, and then serve the next with no restart.
-  bool goes_on(Team& team, const Symmetric& h, Restart restart) {
-    if (restart == Restart::kAlways) return false;
-    r_.assign_product(team, r_, h, careful_products_-- > 0);
-    r_.assign_product(team, h, r_, careful_products_-- > 0);
-    return restart == Restart::kNever || r_.trace() >= kTrustedEnergy;
+  void add_to_gram(Team& team, View<float> slab, float alpha) {
+    const Packed lines{slab_memory_, size_, wide_ ? slab.cols : slab.rows};
+    pack(team, slab, wide_ ? Along::kRows : Along::kColumns, lines);
+    Product product{r_.rest, lines, lines, alpha};
+    if (slab.data != x_.data) product.plain[0] = {r_.rest.data, 1};
+    multiply(team, product);
   }
 
   void form_step(Team& team, const Step& step, Symmetric& h) {
@@ -127,7 +105,7 @@ class GramIteration {
     h.assign(team, {c, r_, r_, {{r_, b}}, a});
   }
 
-  // rgkernels/backends/cpu/pairs.py has the formulas. U takes B's place, and V takes R's.
+  // rgkernels/core/pairs.py has the formulas. U takes B's place, and V takes R's.
   void form_pair(Team& team, const Pair& pair, Symmetric& h) {
     const auto &b = pair.b, &u = pair.u, &v = pair.v;
     t_.assign(team, {1, r_, r_, {{r_, pair.t}}});
@@ -137,28 +115,23 @@ class GramIteration {
     h.assign(team, {1, h, r_, {{t_, pair.p[0]}}, pair.p[1]});
   }
 
-  void apply_product(Team& team, float alpha) {
-    for (int64_t first = 0; first < length_; first += slab_) {
-      const View<float> slab = slab_at(first);
-      const Packed lines{slab_memory_, wide_ ? slab.cols : slab.rows, size_};
-      pack(team, slab, wide_ ? Along::kColumns : Along::kRows, lines);
-      if (wide_) {
-        multiply(team, {slab, q_.packed, lines, alpha, {{slab.data, 0, q_.diagonal}}});
-      } else {
-        multiply(team, {slab, lines, q_.packed, alpha, {{slab.data, 0, nullptr, q_.diagonal}}});
-      }
-    }
+  void apply_product(Team& team, View<float> slab, float alpha) {
+    const Packed lines{slab_memory_, wide_ ? slab.cols : slab.rows, size_};
+    pack(team, slab, wide_ ? Along::kColumns : Along::kRows, lines);
+    Product product{slab, wide_ ? q_.packed : lines, wide_ ? lines : q_.packed, alpha};
+    (wide_ ? product.by_row : product.by_column) = {{slab.data}, q_.diagonal};
+    multiply(team, product);
   }
 
   View<float> x_;
   bool wide_;
   int64_t size_, length_, slab_;
+  PlanKind kind_;
   Symmetric r_, h_, t_, q_;
   uint32_t* slab_memory_;
-  int careful_products_ = 0;
 };
 
-bool is_thin(int64_t rows, int64_t cols) { return std::min(rows, cols) <= kMaxThin; }
+bool is_thin(int64_t rows, int64_t cols) { return plan_kind(rows, cols) == kThin; }
 
 }  // namespace
 
@@ -178,7 +151,7 @@ Job polar_job(int64_t rows, int64_t cols) {
 
 void polar_in_place(Team& team, Arena arena, View<float> x, double energy,
                     const Iteration& iteration) {
-  const bool no_steps = iteration.square.empty();
+  const bool no_steps = iteration.plans[kSquare].empty();
   const double norm = std::sqrt(energy);
   const double divisor = std::max(norm, iteration.eps) * iteration.margin;
   double scale = !std::isfinite(norm) ? NAN : norm > 0 ? 1 / divisor : 1;
@@ -190,7 +163,7 @@ void polar_in_place(Team& team, Arena arena, View<float> x, double energy,
     });
   }
   if (no_steps) return;
-  if (is_thin(x.rows, x.cols)) return thin_polar(team, x, iteration.thin, scale);
+  if (is_thin(x.rows, x.cols)) return thin_polar(team, x, iteration.plans[kThin], scale);
   GramIteration(arena, x).run(team, iteration, float(scale));
 }
 

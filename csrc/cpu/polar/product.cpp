@@ -3,31 +3,21 @@
 namespace rg::RG_ISA {
 namespace {
 
-// A register tile is this many rows by two vectors: half of the registers.
-constexpr int kTileRows = kLanes == 16 ? 8 : 4;
 // A task's left lines stay in L2 while the tasks beside it go by.
 constexpr int64_t kMaxTaskRows = 256;
 constexpr int64_t kTaskCols = 32;
 constexpr int64_t kTasksPerThread = 3;
 // The matrices of a shallower product are in L2 already.
-constexpr int64_t kPrefetchPairs = 100;
+constexpr int64_t kPrefetchDepth = 200;
 
-// One chunk of a product, flattened for the inner loops.
-struct Pass {
-  Product product;
-  int64_t pairs;
-  uint32_t *left, *right;
-  int64_t left_words, right_words;
-};
-
-// The operands of a tile that is `Width` vectors wide, as kRows by two vectors. A tile of one
-// vector would wait for its loads, so it takes two rows at a time, against its even and its odd
-// columns.
+// A register tile fills half of the registers. It is two vectors wide; or at an edge or on the
+// diagonal one, where it takes two rows at a time, against its even and its odd columns.
 template <int Width>
-struct Operands {
-  static constexpr int kRows = kTileRows * Width / 2;
-  using Sums = Words[kRows][2];
+struct Tile {
+  static constexpr int kRows = Width == 1 ? kLanes : kLanes == 16 ? 8 : 4;
+  static constexpr int kSums = kRows * Width / 2;
 
+  Words sums[kSums][2];
   const uint32_t *left, *right;
   int64_t right_words;
 
@@ -43,9 +33,17 @@ struct Operands {
   }
   RG_INLINE void advance(int pairs) { left += pairs * kLanes, right += pairs * kLanes; }
 
-  RG_INLINE void add_one_pair(Sums& sums) {
+  // A panel's biases lie just before its pairs.
+  template <bool Winograd>
+  RG_INLINE void start() {
+    RG_UNROLL for (int i = 0; i < 2 * kSums; ++i) {
+      sums[i / 2][i % 2] = Winograd ? -column(-1, i % 2) - row(-1, i / 2) : Words{};
+    }
+  }
+
+  RG_INLINE void add_one_pair() {
     const Words b[] = {column(0, 0), column(0, 1)};
-    RG_UNROLL for (int i = 0; i < kRows; ++i) {
+    RG_UNROLL for (int i = 0; i < kSums; ++i) {
       const Words a = row(0, i);
       RG_UNROLL for (int j = 0; j < 2; ++j) add_pair_products(sums[i][j], a, b[j]);
     }
@@ -53,19 +51,24 @@ struct Operands {
   }
 
   // (a0 + b1)(a1 + b0) = a0 b0 + a1 b1 + a0 a1 + b0 b1, and the last two are the panels' biases.
-  RG_INLINE void add_two_pairs(Sums& sums) {
-    const Words b0[] = {column(0, 0), column(0, 1)}, b1[] = {column(1, 0), column(1, 1)};
-    RG_UNROLL for (int i = 0; i < kRows; ++i) {
-      const Words a0 = row(0, i), a1 = row(1, i);
+  // Two pairs in that form, interleaved with a plain one, keep all four pipes full.
+  RG_INLINE void add_three_pairs() {
+    Words b[3][2];
+    RG_UNROLL for (int i = 0; i < 6; ++i) b[i / 2][i % 2] = column(i / 2, i % 2);
+    RG_UNROLL for (int i = 0; i < kSums; ++i) {
+      const int other = (i + kSums / 2) % kSums;  // whose last sum has long been ready
+      const Words a0 = row(0, i), a1 = row(1, i), a2 = row(2, other);
       RG_UNROLL for (int j = 0; j < 2; ++j) {
-        add_pair_products(sums[i][j], add_pairs(a0, b1[j]), add_pairs(a1, b0[j]));
+        add_pair_products(sums[i][j], add_pairs(a0, b[1][j]), add_pairs(a1, b[0][j]));
+        add_pair_products(sums[other][j], a2, b[2][j]);
       }
+      asm volatile("");  // keeps that order
     }
-    advance(2);
+    advance(3);
   }
 
-  // Vector j of the tile's row i.
-  static RG_INLINE Floats result(const Sums& sums, int i, int j) {
+  // Vector j of row i.
+  RG_INLINE Floats result(int i, int j) const {
     const auto floats = [&](int i, int j)
                             RG_LAMBDA { return __builtin_convertvector(Ints(sums[i][j]), Floats); };
     if (Width == 2) return floats(i, j);
@@ -75,133 +78,152 @@ struct Operands {
   }
 };
 
-// Where a tile lies in any matrix that is laid out as the output.
-template <int Width>
-struct Place {
-  int64_t corner, across, stride;
-
-  RG_INLINE Place(const Blocks& out, int64_t row, int64_t col)
-      : corner(out.offset(row, col)),
-        across(out.offset(row, col + kLanes) - corner),
-        stride(out.stride) {}
-
-  // Calls visit(i, j, address) for each of the tile's vectors.
-  template <class T, class Visit>
-  RG_INLINE void for_each(T* matrix, const Visit& visit) const {
-    matrix += corner;
-    RG_UNROLL for (int i = 0; i < kTileRows; ++i) {
-      T* const row = next_row(matrix, stride);
-      RG_UNROLL for (int j = 0; j < Width; ++j) visit(i, j, row + j * across);
-    }
-  }
-};
-
-template <int Width>
-using Tile = Floats[kTileRows][Width];
-
-template <int Width>
-RG_INLINE void add_scaled(Tile<Width>& tile, Place<Width> place, const float* matrix,
-                          float weight) {
-  place.for_each(matrix, [&](int i, int j, const float* from)
-                             RG_LAMBDA { tile[i][j] += weight * load(from); });
-}
-
-template <int Width>
-RG_INLINE void add_addend(Tile<Width>& tile, Place<Width> place, const Addend& addend, float alpha,
-                          int64_t row, int64_t col) {
-  float weight = addend.weight;
-  if (const float* by_row = addend.by_row) {
-    place.for_each(addend.entries, [&](int i, int j, const float* from) RG_LAMBDA {
-      tile[i][j] += (weight + alpha * broadcast(by_row[row + i])) * load(from);
-    });
-    weight = 0;
-  }
-  if (const float* by_column = addend.by_column) {
-    Floats weights[Width];
-    RG_UNROLL for (int j = 0; j < Width; ++j) {
-      weights[j] = weight + alpha * load(by_column + col + j * kLanes);
-    }
-    place.for_each(addend.entries, [&](int i, int j, const float* from)
-                                       RG_LAMBDA { tile[i][j] += weights[j] * load(from); });
-  } else if (weight != 0) {
-    add_scaled(tile, place, addend.entries, weight);
+// Calls visit(i, j, offset) for each vector of a tile, in any matrix that is laid out as `out`.
+template <int Width, class Visit>
+RG_INLINE void for_each_vector_of(const Blocks& out, int64_t row, int64_t col, const Visit& visit) {
+  int64_t corner = out.offset(row, col);
+  const int64_t across = out.offset(row, col + kLanes) - corner, stride = out.stride;
+  RG_UNROLL for (int i = 0; i < Tile<Width>::kRows; ++i) {
+    RG_UNROLL for (int j = 0; j < Width; ++j) visit(i, j, corner + j * across);
+    corner += stride;
+    asm("" : "+r"(corner));  // or every row's offset is worked out beforehand, and spills
   }
 }
 
-// Adds the addends to `tile` and stores it.
 template <int Width>
-RG_INLINE void finish_tile(Tile<Width>& tile, const Product& product, int64_t row, int64_t col) {
-  const Place<Width> place(product.out, row, col);
-  const auto save = [&](float* matrix) RG_LAMBDA {
-    place.for_each(matrix, [&](int i, int j, float* to) RG_LAMBDA { store(to, tile[i][j]); });
-  };
-  _Pragma("GCC unroll 1") for (const Addend& addend : product.addends) {
-    if (!addend.entries) break;
-    add_addend(tile, place, addend, product.alpha, row, col);
-  }
-  if (!product.twin) return save(product.out.data);
+using Values = Floats[Tile<Width>::kRows][Width];
 
-  // Either output may be an addend, so neither is written until both are known.
-  Tile<Width> first;
-  RG_UNROLL for (int i = 0; i < kTileRows * Width; ++i) first[i / Width][i % Width] =
-      tile[i / Width][i % Width];
-  _Pragma("GCC unroll 1") for (const Addend& addend : product.addends) {
-    if (addend.entries) add_scaled(tile, place, addend.entries, addend.twin_change);
+// Adds the addends to a tile, and stores it. All of a vector's are read before it is written.
+template <int Width, bool ByRow, bool ByColumn, int Plain, bool Twin = false>
+RG_INLINE void finish(const Values<Width>& values, const Product& shared, int64_t row,
+                      int64_t col) {
+  const Product product = shared;  // in registers, where no store can alias it
+  Floats of_column[Width];
+  RG_UNROLL for (int j = 0; j < Width * ByColumn; ++j) {
+    of_column[j] = product.by_column.weight +
+                   product.alpha * load(product.by_column.factors + col + j * kLanes);
   }
-  save(product.twin);
-  place.for_each(product.out.data,
-                 [&](int i, int j, float* to) RG_LAMBDA { store(to, first[i][j]); });
+  Floats of_row{};
+  for_each_vector_of<Width>(product.out, row, col, [&](int i, int j, int64_t at) RG_LAMBDA {
+    Floats value = values[i][j], change{};
+    const auto add = [&](const Addend& addend, auto weight) RG_LAMBDA {
+      const Floats entries = load(addend.entries + at);
+      value += weight * entries;
+      if (Twin) change += addend.twin_change * entries;
+    };
+    if (ByRow && j == 0) {
+      of_row = product.by_row.weight + product.alpha * broadcast(product.by_row.factors[row + i]);
+    }
+    if (ByRow) add(product.by_row, of_row);
+    if (ByColumn) add(product.by_column, of_column[j]);
+    RG_UNROLL for (int k = 0; k < Plain; ++k) add(product.plain[k], product.plain[k].weight);
+    store(product.out.data + at, value);
+    if (Twin) store(product.twin + at, value + change);
+  });
+}
+
+template <int Width>
+RG_INLINE void finish(const Values<Width>& values, const Product& p, int64_t row, int64_t col) {
+  const bool by_row = p.by_row.entries, by_column = p.by_column.entries, plain = p.plain[0].entries;
+  if (p.twin) return finish<Width, true, true, 2, true>(values, p, row, col);
+  if (by_row && by_column && plain) return finish<Width, true, true, 1>(values, p, row, col);
+  if (by_row && by_column) return finish<Width, true, true, 0>(values, p, row, col);
+  if (by_row) return finish<Width, true, false, 0>(values, p, row, col);
+  if (by_column) return finish<Width, false, true, 0>(values, p, row, col);
+  if (plain) return finish<Width, false, false, 1>(values, p, row, col);
+  finish<Width, false, false, 0>(values, p, row, col);
 }
 
 // The hardware would not fetch the epilogue's lines in time.
 template <int Width>
-RG_INLINE void prefetch_tile(const Product& product, int64_t row, int64_t col) {
-  const Place<Width> place(product.out, row, col);
-  const auto fetch = [](int, int, const float* line) RG_LAMBDA { __builtin_prefetch(line, 0, 2); };
-  place.for_each(product.out.data, fetch);
-  _Pragma("GCC unroll 1") for (const Addend& addend : product.addends) {
-    if (addend.entries && addend.entries != product.out.data) place.for_each(addend.entries, fetch);
+RG_INLINE void prefetch_tile(const Product& p, int64_t row, int64_t col) {
+  const float* matrices[] = {p.out.data, p.by_row.entries, p.by_column.entries, p.plain[0].entries,
+                             p.plain[1].entries};
+  _Pragma("GCC unroll 1") for (int k = 0; k < 5; ++k) {
+    const float* matrix = matrices[k];
+    if (!matrix || (k && (matrix == matrices[0] || matrix == matrices[k - 1]))) continue;
+    for_each_vector_of<Width>(p.out, row, col, [&](int, int, int64_t at) RG_LAMBDA {
+      __builtin_prefetch(matrix + at, 0, 2);
+    });
   }
 }
 
+// One chunk of a product, flattened for the inner loops.
+struct Pass {
+  const Product& product;
+  int64_t pairs;
+  uint32_t *left, *right;
+  int64_t left_words, right_words;
+  bool is_first, is_last;
+};
+
+// `partial` carries the tile's sums from chunk to chunk.
 template <int Width, bool Winograd>
-__attribute__((noinline)) void multiply_tile(const Pass& pass, int64_t row, int64_t col) {
+__attribute__((noinline)) void multiply_tile(const Pass& pass, int64_t row, int64_t col,
+                                             float* partial) {
   const int64_t lane = uint64_t(row) % kLanes, right_words = pass.right_words;
   const Panel rows = panel_at(pass.left + uint64_t(row) / kLanes * pass.left_words);
   const Panel cols = panel_at(pass.right + uint64_t(col) / kLanes * right_words);
-  if (pass.pairs >= kPrefetchPairs) prefetch_tile<Width>(pass.product, row, col);
-
-  const Operands<Width> biases{rows.bias + lane, cols.bias, right_words};
-  typename Operands<Width>::Sums sums;
-  RG_UNROLL for (int i = 0; i < biases.kRows; ++i) {
-    RG_UNROLL for (int j = 0; j < 2; ++j) {
-      sums[i][j] = Winograd ? -biases.column(0, j) - biases.row(0, i) : Words{};
-    }
-  }
-  Operands<Width> operands{rows.pairs + lane, cols.pairs, right_words};
-  int64_t pairs = pass.pairs;
-  // Two pairs in Winograd's form and one plain keep all four pipes full.
-  for (; Winograd && pairs >= 3; pairs -= 3) {
-    operands.add_two_pairs(sums);
-    operands.add_one_pair(sums);
-  }
-  for (; pairs > 0; --pairs) operands.add_one_pair(sums);
+  if (pass.is_last && pass.product.left.depth >= kPrefetchDepth)
+    prefetch_tile<Width>(pass.product, row, col);
 
   Tile<Width> tile;
-  RG_UNROLL for (int j = 0; j < Width; ++j) {
-    const Floats units = pass.product.alpha * load(cols.unit + j * right_words);
-    RG_UNROLL for (int i = 0; i < kTileRows; ++i) {
-      tile[i][j] = operands.result(sums, i, j) * units * rows.unit[lane + i];
-    }
-  }
-  finish_tile(tile, pass.product, row, col);
+  tile.left = rows.pairs + lane, tile.right = cols.pairs, tile.right_words = right_words;
+  tile.template start<Winograd>();
+  int64_t pairs = pass.pairs;
+  for (; Winograd && pairs >= 3; pairs -= 3) tile.add_three_pairs();
+  for (; pairs > 0; --pairs) tile.add_one_pair();
+
+  Values<Width> values;
+  const auto for_each_value = [&](const auto& visit) RG_LAMBDA {
+    RG_UNROLL for (int i = 0; i < tile.kRows * Width; ++i) visit(values[i / Width][i % Width], i);
+  };
+  Floats units[Width];
+  RG_UNROLL for (int j = 0; j < Width; ++j) units[j] =
+      pass.product.alpha * load(cols.unit + j * right_words);
+  for_each_value([&](Floats& value, int i) RG_LAMBDA {
+    value = tile.result(i / Width, i % Width) * units[i % Width] * rows.unit[lane + i / Width];
+  });
+  if (!pass.is_first)
+    for_each_value([&](Floats& value, int i) RG_LAMBDA { value += load(partial + i * kLanes); });
+  if (pass.is_last) return finish<Width>(values, pass.product, row, col);
+  for_each_value([&](Floats& value, int i) RG_LAMBDA { store(partial + i * kLanes, value); });
 }
 
+// Rows `top` to `bottom` of two vectors of columns, a chunk at a time, so that its right lines stay
+// in L1.
 template <bool Winograd>
-void multiply_chunk(Team& team, const Pass& pass) {
-  const int64_t rows = pass.product.out.rows, cols = pass.product.out.cols;
-  const bool lower = pass.product.out.symmetric;
-  // Sums are exact, so the cut may follow the team's size.
+void multiply_strip(const std::vector<Pass>& passes, int64_t top, int64_t bottom, int64_t col) {
+  const Blocks& out = passes[0].product.out;
+  const int64_t first = out.symmetric ? std::max(top, col) : top;
+  const int64_t narrow_end = col + kLanes >= out.cols ? bottom : out.symmetric ? col + kLanes : 0;
+  alignas(64) float partial[kMaxTaskRows * kSpan];
+  for (const Pass& pass : passes) {
+    int64_t row = first;
+    for (; row < std::min(narrow_end, bottom); row += Tile<1>::kRows) {
+      multiply_tile<1, Winograd>(pass, row, col, partial + (row - first) * kSpan);
+    }
+    for (; row < bottom; row += Tile<2>::kRows) {
+      multiply_tile<2, Winograd>(pass, row, col, partial + (row - first) * kSpan);
+    }
+  }
+}
+
+}  // namespace
+
+void multiply(Team& team, const Product& product) {
+  const Packed &left = product.left, &right = product.right;
+  std::vector<Pass> passes;
+  for (int64_t chunk = 0, chunks = left.chunks(); chunk < chunks; ++chunk) {
+    passes.push_back({product, pairs_in(left.depth_of(chunk)), left.chunk_start(chunk),
+                      right.chunk_start(chunk), left.panel_words(), right.panel_words(), chunk == 0,
+                      chunk + 1 == chunks});
+  }
+  const auto strip = uses_winograd() ? multiply_strip<kMayUseWinograd> : multiply_strip<false>;
+
+  const int64_t rows = product.out.rows, cols = product.out.cols;
+  const bool lower = product.out.symmetric;
+  // A tile's arithmetic is the same in any task, so the cut may follow the team's size.
   const int64_t strips = ceil_div(cols, kTaskCols * (lower ? 2 : 1));
   const int64_t fair = rows * strips / (kTasksPerThread * team.expected_size());
   const int64_t height = std::clamp(round_up(fair, kTaskCols), kTaskCols, kMaxTaskRows);
@@ -213,35 +235,11 @@ void multiply_chunk(Team& team, const Pass& pass) {
   team.parallel_for(tasks, [&](int64_t task) {
     int64_t top = 0;
     for (; task >= tasks_across(top); top += height) task -= tasks_across(top);
-    const int64_t bottom = std::min(rows, top + height);
-    const int64_t left = task * kTaskCols, right = std::min(cols, left + kTaskCols);
-    for (int64_t col = left; col < right; col += 2 * kLanes) {
-      for (int64_t row = lower ? std::max(top, col) : top; row < bottom; row += kTileRows) {
-        if (col + kLanes >= cols || (lower && col + kLanes > row)) {
-          multiply_tile<1, Winograd>(pass, row, col);
-        } else {
-          multiply_tile<2, Winograd>(pass, row, col);
-        }
-      }
+    const int64_t end = std::min(cols, (task + 1) * kTaskCols);
+    for (int64_t col = task * kTaskCols; col < end; col += kSpan) {
+      strip(passes, top, std::min(rows, top + height), col);
     }
   });
-}
-
-}  // namespace
-
-void multiply(Team& team, const Product& product) {
-  const Packed &left = product.left, &right = product.right;
-  Product later{product.out, left, right, product.alpha, {{product.out.data, 1}}, product.twin};
-  if (product.twin) {
-    later.addends[0].twin_change = -1;
-    later.addends[1] = {product.twin, 0, nullptr, nullptr, 1};
-  }
-  for (int64_t chunk = 0; chunk < left.chunks(); ++chunk) {
-    const Pass pass{chunk == 0 ? product : later, ceil_div(left.depth_of(chunk), 2),
-                    left.chunk_start(chunk),      right.chunk_start(chunk),
-                    left.panel_words(),           right.panel_words()};
-    uses_winograd() ? multiply_chunk<true>(team, pass) : multiply_chunk<false>(team, pass);
-  }
 }
 
 }  // namespace rg::RG_ISA

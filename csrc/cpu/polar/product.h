@@ -5,24 +5,29 @@
 
 namespace rg::RG_ISA {
 
-// A float32 matrix that is laid out as the output is, and may be the output. Its entry (i, j) is
-// added times weight + alpha (by_row[i] + by_column[j]), where null counts as zeros.
+// A float32 matrix that is laid out as the output is, and may be the output. Null is none.
 struct Addend {
   const float* entries = nullptr;
   float weight = 0;
-  const float *by_row = nullptr, *by_column = nullptr;
   float twin_change = 0;  // to the weight, for the twin
 };
 
-constexpr int kMaxAddends = 3;
+// An addend whose entry (i, j) also has alpha times factors[i], or factors[j], in its weight.
+struct ScaledAddend : Addend {
+  const float* factors = nullptr;
+};
 
-// out[i][j] = alpha <left line i, right line j> + the addends, of which the unused come last.
+// out[i][j] = alpha <left line i, right line j> + the addends.
 struct Product {
   Blocks out;
   Packed left, right;
-  float alpha = 1;
-  Addend addends[kMaxAddends] = {};
-  float* twin = nullptr;  // a second output of the same sums, which may be an addend too
+  float alpha;
+  ScaledAddend by_row, by_column;
+  Addend plain[2];        // the second only with a twin; with one scaled addend, neither
+  float* twin = nullptr;  // a second output of the same sums. It needs every addend.
+
+  Product(Blocks out, Packed left, Packed right, float alpha)
+      : out(out), left(left), right(right), alpha(alpha) {}
 };
 
 void multiply(Team& team, const Product& product);

@@ -51,17 +51,14 @@ void Symmetric::assign(Team& team, const Formula& formula, Symmetric* twin) {
   const Symmetric &x = formula.x, &y = formula.y;
   Product product{rest, x.packed, y.packed, float(formula.alpha)};
   product.twin = twin ? twin->rest.data : nullptr;
-  const auto addend = [&](const Symmetric& matrix) -> Addend& {
-    Addend* found = product.addends;
-    while (found->entries && found->entries != matrix.rest.data) ++found;
-    found->entries = matrix.rest.data;
-    return *found;
-  };
-  addend(y).by_row = x.diagonal;
-  addend(x).by_column = y.diagonal;
+  product.by_row = {{y.rest.data}, x.diagonal};
+  product.by_column = {{x.rest.data}, y.diagonal};
+  Addend* next = product.plain;
   for (const Term& term : formula.terms) {
-    addend(term.matrix).weight = float(term.weight);
-    addend(term.matrix).twin_change = float(term.twin_weight - term.weight);
+    Addend& addend = &term.matrix == &x   ? product.by_column
+                     : &term.matrix == &y ? product.by_row
+                                          : *next++;
+    addend = {term.matrix.rest.data, float(term.weight), float(term.twin_weight - term.weight)};
   }
   multiply(team, product);
 
@@ -78,19 +75,5 @@ void Symmetric::assign(Team& team, const Formula& formula, Symmetric* twin) {
   pack(team, rest, Along::kRows, packed);
   if (twin) pack(team, twin->rest, Along::kRows, twin->packed);
 }
-
-void Symmetric::assign_product(Team& team, const Symmetric& x, const Symmetric& y, bool both_ways) {
-  if (!both_ways) return assign(team, {1, x, y});
-  const Addend of_x{x.rest.data, 0, y.diagonal, y.diagonal};
-  const Addend of_y{y.rest.data, 0, x.diagonal, x.diagonal};
-  multiply(team, {rest, x.packed, y.packed, 0.5f, {of_x, of_y}});
-  multiply(team, {rest, y.packed, x.packed, 0.5f, {{rest.data, 1}}});
-  for_each_diagonal_block(team, rest.rows, [&](int64_t first) {
-    split_diagonal(first, load(x.diagonal + first) * load(y.diagonal + first));
-  });
-  pack(team, rest, Along::kRows, packed);
-}
-
-double Symmetric::trace() const { return std::accumulate(diagonal, diagonal + rest.rows, 0.0); }
 
 }  // namespace rg::RG_ISA

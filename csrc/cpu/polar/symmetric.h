@@ -16,7 +16,8 @@ class Symmetric {
     const Symmetric& matrix;
     double weight, twin_weight = 0;
   };
-  // alpha x y + the terms + constant, in at most kMaxAddends different matrices.
+  // alpha x y + the terms + constant, where one term may be a third matrix. With a twin,
+  // two are.
   struct Formula {
     double alpha;
     const Symmetric &x, &y;
@@ -34,12 +35,8 @@ class Symmetric {
   void clear_padding();
   // This and `twin` may be in the formula.
   void assign(Team& team, const Formula& formula, Symmetric* twin = nullptr);
-  // Rounded, x y is not quite symmetric, and taking its lower half spreads the difference over all
-  // eigenvectors. `both_ways` takes the mean of x y and y x instead, for twice the work.
-  void assign_product(Team& team, const Symmetric& x, const Symmetric& y, bool both_ways = false);
   // After products have filled `rest` with the whole matrix.
   void finish(Team& team);
-  double trace() const;
 
  private:
   void split_diagonal(int64_t first, Floats extra);

@@ -61,7 +61,7 @@ void thin_polar(Team& team, View<float> x, const Plan& plan, double scale) {
       const Small<N> h = Small<N>::identity(a).plus(r, b).plus(r * r, c);
       q = q * h;
       r = h * r * h;
-    } while (++factor != plan.end() && factor->restart == Restart::kNever);
+    } while (++factor != plan.end() && !factor->restart);
     for_each_run([&](int64_t, float* line, int64_t count) {
       for (; count > 0; --count, line += along) {
         double result[N] = {};

@@ -5,6 +5,7 @@
 #include <numeric>
 #include <vector>
 
+#include "cpu/plans.h"
 #include "cpu/simd/arrays.h"
 #include "cpu/thread_pool.h"
 
@@ -23,9 +24,6 @@ struct View {
     return {at(row, col), height, width, stride};
   }
 };
-
-// A matrix with a side this short is *thin*: it is stored with no padding, and not in int16.
-constexpr int kMaxThin = 4;
 
 // A tall thin matrix as one row, where `x` and the arrays swept beside it have no gaps, so that its
 // vectors are full. The view's offsets still hold.

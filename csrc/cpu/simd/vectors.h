@@ -112,16 +112,6 @@ RG_INLINE Floats square_root(Floats x) {
 #endif
 }
 
-// max(peak, |x|), for peak >= 0.
-RG_INLINE Floats larger_magnitude(Floats peak, Floats x) {
-#ifdef __AVX512F__
-  return _mm512_range_ps(peak, x, 0b1011);
-#else
-  // Magnitudes order as their bits do, and integers compare faster.
-  return Floats(larger(Ints(peak), Ints(absolute(x))));
-#endif
-}
-
 // Bit i is the top bit of lane i.
 RG_INLINE uint32_t top_bits(Words x) {
 #if defined(__AVX512F__)

@@ -11,12 +11,12 @@ from rgkernels.backends.float16 import fits_float16
 from rgkernels.backends.library import has_full_float32
 from rgkernels.core.iteration import Iteration
 from rgkernels.core.overrides import overrides
-from rgkernels.core.plans import ARITHMETIC, PLAIN, Plan, best_plan
+from rgkernels.core.plans import ARITHMETIC, PLAIN, Plan, best_plan, long_runs
 from rgkernels.core.tables import architecture
 
 ENGINES = ("float16", "bfloat16", "float32")
-# Up to this side float32 costs a CPU no more than bfloat16 does.
-_MAX_FLOAT32_SIDE = 64
+# Below this side bfloat16's errors hardly average out, and float32 costs a CPU little more.
+_MIN_BFLOAT16_SIDE = 128
 # From here the Gram form saves more products than bfloat16, which cannot bear it, gains in rate.
 MAX_BFLOAT16_ASPECT = 12
 
@@ -45,6 +45,8 @@ def engine_for(
 
 
 def _plan(name: str, device: torch.device, rows: int, cols: int, iteration: Iteration) -> Plan:
+    if name == "bfloat16":  # a run rounds X less often, which keeps it ahead of the plain iteration
+        return long_runs(iteration, ARITHMETIC[name])
     shortened = name == "float32" and not has_full_float32(device)
     return best_plan(iteration, PLAIN if shortened else ARITHMETIC[name], rows, cols)
 
@@ -53,7 +55,7 @@ def _default(device: torch.device, rows: int, cols: int) -> str:
     if device.type != "cpu":
         return "float16" if _has_fast_float16(device) else "float32"
     short, long = sorted((rows, cols))
-    fast = short > _MAX_FLOAT32_SIDE and long < MAX_BFLOAT16_ASPECT * short and _has_bfloat16()
+    fast = short >= _MIN_BFLOAT16_SIDE and long < MAX_BFLOAT16_ASPECT * short and _has_bfloat16()
     return "bfloat16" if fast else "float32"
 
 
