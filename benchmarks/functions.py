@@ -1,19 +1,23 @@
-"""The public functions as contestants, each beside what one would write without it."""
+"""The public functions and hooks as contestants, each beside what one would write without it."""
 
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+import timm
 import torch
 from torch import Tensor
 from torch.nn import Parameter
 
 import rgkernels
 from rgkernels.bench.contestants import Contestant
-from rgkernels.bench.eager import follow, newton_schulz
+from rgkernels.bench.plain import newton_schulz
 from rgkernels.core.buckets import grouped
 from rgkernels.core.operands import present
+from rgkernels.optim import MatrixOptimizer, Muon
+from rgkernels.optim.hyperparameters import Group
+from rgkernels.optim.methods import follow
 
 
 def _calling(
@@ -45,6 +49,38 @@ def _stacked_polar(matrices: list[Tensor]) -> list[Tensor]:
     return [matrix for stack in stacks for matrix in _plain_polar(stack)]
 
 
+def _compiled_polar() -> Contestant:
+    def build(params: list[Parameter]) -> Any:
+        torch._dynamo.reset()  # or later cases would pass the limit of compilations
+        compiled = torch.compile(lambda matrices: rgkernels.polar(matrices), fullgraph=True)
+        return _on_the_list("ours", compiled).build(params)
+
+    return Contestant("ours", build)
+
+
+class AdaMuon(MatrixOptimizer):
+    """The manual's example of a method of one's own."""
+
+    family = "sign"
+    buffers = ("exp_avg_sq",)
+
+    def direction(self, m: Tensor, state: dict[str, Tensor], group: Group) -> Tensor:
+        o = self.polar(m, group)
+        d = o / (state["exp_avg_sq"].lerp_(o * o, 0.05).sqrt() + 1e-8)
+        return d / (d.square().mean((1, 2), keepdim=True).sqrt() + 1e-8)
+
+
+def _timm_adamuon(params: list[Parameter]) -> Any:
+    return timm.optim.Muon([{"params": params, "use_muon": True}], nesterov=True, algo="adamuon")
+
+
+def _bfloat16_adamw(params: list[Parameter]) -> Muon:
+    narrow = [Parameter(param.detach().bfloat16()) for param in params]
+    for twin, param in zip(narrow, params, strict=True):
+        twin.grad = present(param.grad).bfloat16()
+    return Muon([{"params": narrow, "use_muon": False}])
+
+
 def _numpy_pack(x: Tensor) -> tuple[np.ndarray, Tensor]:
     return np.packbits((x > 0).numpy(), bitorder="little"), x.abs().mean()
 
@@ -73,7 +109,15 @@ FUNCTIONS: dict[str, list[Contestant]] = {
         _calling("plain", _plain_polar, lambda x: (x,)),
         _on_the_list("stacked", _stacked_polar),
     ],
-    "ef21_update": _against(rgkernels.ef21_update, follow, lambda x: (torch.zeros(x.shape), x)),
+    "compiled-polar": [_compiled_polar(), _on_the_list("eager", rgkernels.polar)],
+    "own-method": [Contestant("ours", AdaMuon), Contestant("timm", _timm_adamuon)],
+    "bfloat16-adamw": [
+        Contestant("ours", _bfloat16_adamw),
+        Contestant("float32", lambda params: torch.optim.AdamW(params, fused=True)),
+    ],
+    "ef21_update": _against(
+        rgkernels.ef21_update, follow, lambda x: (torch.zeros(1, *x.shape), x[None])
+    ),
     "pack_signs": _against(rgkernels.pack_signs, _numpy_pack),
     "unpack_signs": _against(
         rgkernels.unpack_signs, _numpy_unpack, lambda x: (rgkernels.pack_signs(x),)

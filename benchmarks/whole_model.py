@@ -30,12 +30,13 @@ def with_gradients(model: nn.Module) -> nn.Module:
 
 
 def whole_model() -> None:
-    groups = optim.param_groups(with_gradients(GPT2LMHeadModel(GPT2Config())))
+    model = with_gradients(GPT2LMHeadModel(GPT2Config()))
+    groups = optim.param_groups(model)
     muon = torch.optim.Muon([p for g in groups if g["use_muon"] for p in g["params"]])
     adamw = torch.optim.AdamW(
         [p for g in groups if not g["use_muon"] for p in g["params"]], weight_decay=0, fused=True
     )
-    ours, theirs = race([optim.Muon(groups).step, lambda: (muon.step(), adamw.step())], rounds=5)
+    ours, theirs = race([optim.Muon(model).step, lambda: (muon.step(), adamw.step())], rounds=5)
     ratios = [other / mine for mine, other in zip(ours, theirs, strict=True)]
     mine, other = map(statistics.median, (ours, theirs))
     print(

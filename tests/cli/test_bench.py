@@ -10,7 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import rgkernels
 from rgkernels import optim
 from rgkernels.bench import machine, muon, peers, race
-from rgkernels.bench.contestants import Contestant, Entry, ours
+from rgkernels.bench.contestants import Contestant, Entry, eager, ours
 from rgkernels.bench.memory import peak_extra_bytes
 from rgkernels.bench.methods import METHODS, OPTIMIZERS
 from rgkernels.bench.workloads import (
@@ -295,6 +295,18 @@ def test_every_method_is_timed_beside_its_eager_form(command):
         extra = {"fused AdamW"} if result["method"] == "SignSGD" else set()
         assert result["baselines"].keys() == {"eager"} | extra
         assert result["times_muon"] > 0
+
+
+@pytest.mark.parametrize("method", OPTIMIZERS)
+def test_an_eager_form_takes_the_methods_own_steps(method):
+    moved = []
+    for contestant in (ours(method), eager(method, torch.float64)):
+        weights, grads = Data(CPU, torch.float64).draw([(9, 20), (20, 9)])
+        entry = Entry(contestant, weights, grads)
+        for _ in range(3):
+            entry.step()
+        moved.append(weights)
+    torch.testing.assert_close(*moved, rtol=0, atol=1e-10)
 
 
 def test_method_names_ignore_case_and_hyphens(command):

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 import rgkernels
-from rgkernels.bench.eager import Eager
 from rgkernels.core.iteration import POLAR_EXPRESS
 from tests.accuracy import real_gradients, relative_error
 from tests.optim.method_runs import BARE, Run, direction, each_method, gaussians
+from tests.optim.oracle import Oracle
 
 OPTIONS = {"lr": 0.05, "weight_decay": 0.5, "momentum": 0.8}
 
@@ -25,7 +25,7 @@ LAYOUTS = {
 }
 
 
-def assert_follows_eager(method, device, layout="wide", ours=None, theirs=None, **options):
+def assert_follows_oracle(method, device, layout="wide", ours=None, theirs=None, **options):
     shape, group, matrices = LAYOUTS[layout]
     start, *gradients = gaussians(6, *shape, device=device)
     if layout == "channels_last":
@@ -34,7 +34,7 @@ def assert_follows_eager(method, device, layout="wide", ours=None, theirs=None, 
     result = Run(method, start, group, **options, **ours or {}).feed(*gradients)
 
     expected = [matrix.clone() for matrix in matrices(start)]
-    oracle = Eager(expected, method, torch.float64, **options, **theirs or {})
+    oracle = Oracle(expected, method, **options, **theirs or {})
     for gradient in gradients:
         for param, part in zip(expected, matrices(gradient), strict=True):
             param.grad = part
@@ -45,7 +45,7 @@ def assert_follows_eager(method, device, layout="wide", ours=None, theirs=None, 
 @each_method
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_each_logical_matrix_moves_as_if_alone(device, method, layout):
-    assert_follows_eager(method, device, layout)
+    assert_follows_oracle(method, device, layout)
 
 
 @each_method
@@ -62,13 +62,13 @@ def test_each_logical_matrix_moves_as_if_alone(device, method, layout):
     ids=str,
 )
 def test_each_kind_of_momentum_and_decay_is_as_defined(device, method, options):
-    assert_follows_eager(method, device, **options)
+    assert_follows_oracle(method, device, **options)
 
 
 @each_method
 def test_polar_express_reaches_every_method(device, method):
     theirs = {"steps": POLAR_EXPRESS, "margin": 1.01}
-    assert_follows_eager(method, device, ours={"ns_coefficients": "polar_express"}, theirs=theirs)
+    assert_follows_oracle(method, device, ours={"ns_coefficients": "polar_express"}, theirs=theirs)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -76,7 +76,7 @@ def test_polar_express_reaches_every_method(device, method):
 @pytest.mark.parametrize("renormalize", [False, True])
 def test_normuon_options_are_as_defined(device, layout, equilibrate, renormalize):
     options = {"equilibrate": equilibrate, "renormalize": renormalize, "beta2": 0.6}
-    assert_follows_eager("NorMuon", device, layout, cautious_weight_decay=True, **options)
+    assert_follows_oracle("NorMuon", device, layout, cautious_weight_decay=True, **options)
 
 
 @pytest.fixture(params=["real", "with zeros"])

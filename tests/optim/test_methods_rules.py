@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from rgkernels.bench.eager import SIGN_FAMILY
 from tests.optim.method_runs import Run, direction, each_method, gaussians
+from tests.optim.oracle import SIGN_FAMILY
 
 # lambda for 36 x 4 and for 4 x 36: in the lmo family, then in the sign family.
 LAMBDAS = {

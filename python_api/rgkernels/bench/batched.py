@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from rgkernels.bench.contestants import HYPERPARAMETERS
-from rgkernels.bench.eager import newton_schulz, unit_gain
+from rgkernels.bench.plain import muon_gain, newton_schulz
 from rgkernels.core.buckets import grouped
 from rgkernels.core.iteration import Iteration, Triple
 
@@ -97,4 +97,4 @@ def _update(
     if not stack.is_cpu:  # `_foreach` is one launch only where dtypes and strides agree
         stack = stack.to(params[0].dtype, memory_format=torch.contiguous_format)
     torch._foreach_mul_(params, 1 - lr * HYPERPARAMETERS["weight_decay"])
-    torch._foreach_add_(params, stack.unbind(), alpha=-lr * unit_gain("Muon", rows, cols))
+    torch._foreach_add_(params, stack.unbind(), alpha=-lr * muon_gain(rows, cols))

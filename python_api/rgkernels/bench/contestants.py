@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from rgkernels import optim
-from rgkernels.bench.eager import Eager
+from rgkernels.bench.plain import Eager
 from rgkernels.core.iteration import DEFAULT_COEFFICIENTS, Coefficients, Iteration, make_iteration
 
 # Every contestant does this work: five steps, Nesterov momentum and decoupled decay.

@@ -7,7 +7,7 @@ from torch import Tensor
 
 import rgkernels
 from rgkernels.bench.contestants import five_steps
-from rgkernels.bench.eager import newton_schulz
+from rgkernels.bench.plain import newton_schulz
 from rgkernels.bench.workloads import Sampler, exact_device
 from rgkernels.core.iteration import DEFAULT_COEFFICIENTS, Coefficients
 

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from rgkernels.bench.contestants import HYPERPARAMETERS, Contestant, Entry, five_steps, ours
-from rgkernels.bench.eager import newton_schulz, unit_gain
 from rgkernels.bench.engines import engines_of
 from rgkernels.bench.machine import fastest_products, matmul_rate
 from rgkernels.bench.peers import STAND_INS, TORCH, peers
+from rgkernels.bench.plain import muon_gain, newton_schulz
 from rgkernels.bench.race import MIN_ROUNDS, Race
 from rgkernels.bench.workloads import (
     Data,
@@ -88,7 +88,7 @@ def polar_errors(
         steps, margin = five_steps(coefficients)[:2]
         return [
             newton_schulz(gradient.to(exact_device(data.device)), torch.float64, steps, margin)
-            * (-HYPERPARAMETERS["lr"] * unit_gain("Muon", *gradient.shape))
+            * (-HYPERPARAMETERS["lr"] * muon_gain(*gradient.shape))
             for gradient in gradients
         ]
 

@@ -10,7 +10,7 @@ from torch.nn import Parameter
 
 from rgkernels.bench.batched import Batched, gram_newton_schulz
 from rgkernels.bench.contestants import HYPERPARAMETERS, Contestant, eager, five_steps
-from rgkernels.bench.eager import newton_schulz, unit_gain
+from rgkernels.bench.plain import muon_gain, newton_schulz
 from rgkernels.core.iteration import DEFAULT_COEFFICIENTS, Coefficients
 
 TORCH = "torch"
@@ -155,7 +155,7 @@ def _gram_newton_schulz(coefficients: Coefficients, params: list[Parameter]) -> 
 
     return Muon(
         params,
-        adjust_lr=lambda lr, shape: lr * unit_gain("Muon", *shape[-2:]),
+        adjust_lr=lambda lr, shape: lr * muon_gain(*shape[-2:]),
         ns_coefficients=list(five_steps(coefficients).steps),
         ns_use_kernels=installed_version("quack-kernels") is not None,
         gram_newton_schulz_restart_iterations=[2],

@@ -1,8 +1,4 @@
-"""The nine methods as one would write them in plain torch, a matrix at a time.
-
-This is the baseline of `rgkernels bench --method`. It shares no arithmetic with the ops, so in
-float64 it is also the tests' oracle.
-"""
+"""The nine methods in float64, a matrix at a time. It shares no arithmetic with the package."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -17,32 +13,17 @@ FIVE_STEPS = (DEFAULT_COEFFICIENTS,) * 5
 SIGN_FAMILY = ("SignSGD", "SignMuon", "MuonSign")
 
 
-def newton_schulz(
-    y: Tensor, dtype: torch.dtype, steps: Sequence[Triple] = FIVE_STEPS, margin: float = 1.0
-) -> Tensor:
-    """polar of a matrix or a stack by three products a step, all in `dtype`."""
-    tall = y.shape[-2] > y.shape[-1]
-    addmm = torch.addmm if y.ndim == 2 else torch.baddbmm
-    x = (y.mT if tall else y).to(dtype)
-    x = x / (x.norm(dim=(-2, -1), keepdim=True).clamp(min=1e-7) * margin)
-    for a, b, c in steps:
-        gram = x @ x.mT
-        x = addmm(x, addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return x.mT if tall else x
-
-
 def unit_gain(method: str, rows: int, cols: int) -> float:
     """The default learning-rate multiplier."""
     return cols**-0.5 if method in SIGN_FAMILY else max(1, rows / cols) ** 0.5
 
 
 @dataclass
-class Eager:
+class Oracle:
     """The method named `method` on 2-D parameters, with the defaults of `rgkernels.optim`."""
 
     params: Iterable[Tensor]
     method: str = "Muon"
-    products: torch.dtype = torch.bfloat16
     lr: float = 1e-3
     weight_decay: float = 0.1
     momentum: float = 0.95
@@ -107,13 +88,17 @@ class Eager:
         raise ValueError(f"there is no method {self.method!r}")
 
     def _polar(self, y: Tensor) -> Tensor:
-        return newton_schulz(y, self.products, self.steps, self.margin)
+        x = y / (y.norm().clamp(min=1e-7) * self.margin)
+        for a, b, c in self.steps:
+            gram = x @ x.T
+            x = a * x + (b * gram + c * gram @ gram) @ x
+        return x
 
     def _normuon(self, m: Tensor, state: dict[str, Any]) -> Tensor:
         rows, cols = m.shape
         if self.equilibrate:
             m = m * (m.norm() / rows**0.5 / m.norm(dim=1, keepdim=True).clamp(min=1e-6))
-        o = self._polar(m).to(torch.promote_types(m.dtype, torch.float32))
+        o = self._polar(m)
         if self.renormalize:
             o *= min(rows, cols) ** 0.5 / o.norm().clamp(min=1e-6)
         squares = o.square().mean(dim=1 if rows >= cols else 0, keepdim=True)
