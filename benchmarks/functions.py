@@ -5,7 +5,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-import timm
+import timm.optim
 import torch
 from torch import Tensor
 from torch.nn import Parameter
