@@ -3,7 +3,7 @@
 import atexit
 import time
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -64,33 +64,27 @@ class Link:
             [() if peer == self.rank else tensors for peer, tensors in enumerate(side)]
             for side in (outgoing, incoming)
         )
-        sent, sent_sizes, views = self._message(sources)
-        _copy(views, [tensor for tensors in sources for tensor in tensors])
-        received, received_sizes, arrived = self._message(targets)
+        sent, sent_sizes = self._outgoing(sources)
+        received, received_sizes, deliver = self._incoming(targets)
         work = dist.all_to_all_single(
             received, sent, received_sizes, sent_sizes, self.group, async_op=True
         )
         self.traffic = self.traffic.plus(len(sent), len(received))
-        return _then_copy(work, [tensor for tensors in targets for tensor in tensors], arrived)
+        return _then(work, deliver)
 
     def broadcast(self, tensors: Sequence[Tensor], root: int) -> Wait:
         """Overwrite `tensors` with rank `root`'s."""
         if self.size == 1 or not tensors:
             return _done
-        views: list[Tensor] = []
-        if len(tensors) == 1 and tensors[0].is_contiguous() and self.carrier == self.device:
-            message = tensors[0].detach().view(-1).view(torch.uint8)
-        else:
-            message, _, views = self._message([tensors])
+        deliver: Wait = _done
         if root == self.rank:
-            _copy(views, tensors)
-            views = []
+            message, _ = self._outgoing([tensors])
             self.traffic = self.traffic.plus(len(message) * (self.size - 1), 0)
         else:
-            torch.autograd.graph.increment_version(tensors)  # which a collective does not
+            message, _, deliver = self._incoming([tensors])
             self.traffic = self.traffic.plus(0, len(message))
         work = dist.broadcast(message, group=self.group, group_src=root, async_op=True)
-        return _then_copy(work, tensors if views else [], views)
+        return _then(work, deliver)
 
     def reduce(self, tensor: Tensor, largest: bool = False) -> Wait:
         """Overwrite a contiguous `tensor` with the sum, or the `largest`, over the ranks."""
@@ -101,7 +95,7 @@ class Link:
         op = dist.ReduceOp.MAX if largest else dist.ReduceOp.SUM
         carried = tensor if self.carrier == self.device else tensor.to(self.carrier, copy=True)
         work = dist.all_reduce(carried, op, self.group, async_op=True)
-        return work.wait if carried is tensor else _then_copy(work, [tensor], [carried])
+        return _then(work, _done if carried is tensor else partial(tensor.copy_, carried))
 
     def average(self, tensor: Tensor) -> Wait:
         """Overwrite a contiguous `tensor` with its mean over the ranks."""
@@ -114,9 +108,27 @@ class Link:
             dist.all_gather_object(values, value, self.group)
         return values
 
+    def _outgoing(self, parts: Sequence[Sequence[Tensor]]) -> tuple[Tensor, list[int]]:
+        message, sizes, views = self._message(parts)
+        _copy(views, _joined(parts))
+        return message, sizes
+
+    def _incoming(self, parts: Sequence[Sequence[Tensor]]) -> tuple[Tensor, list[int], Wait]:
+        """Also the call that fills the tensors, once the message has arrived."""
+        message, sizes, views = self._message(parts)
+        if views:
+            return message, sizes, partial(_copy, _joined(parts), views)
+        torch.autograd.graph.increment_version(_joined(parts))  # which a collective does not
+        return message, sizes, _done
+
     def _message(self, parts: Sequence[Sequence[Tensor]]) -> tuple[Tensor, list[int], list[Tensor]]:
-        """Room for all the tensors, the bytes of each part of it, and a view for each tensor."""
+        """Room for all the tensors, the bytes of each part of it, and a view for each tensor.
+
+        A lone tensor is its own message where it can be, and then there are no views.
+        """
         sizes = [sum(map(_padded_bytes, tensors)) for tensors in parts]
+        if len(lone := _joined(parts)) == 1 and self._travels_as_it_is(lone[0]):
+            return lone[0].detach().view(-1).view(torch.uint8), sizes, []
         message = torch.empty(sum(sizes), dtype=torch.uint8, device=self.carrier)
         views, at = [], 0
         for tensors in parts:
@@ -124,6 +136,10 @@ class Link:
                 views.append(message[at : at + tensor.nbytes].view(tensor.dtype).view(tensor.shape))
                 at += _padded_bytes(tensor)
         return message, sizes, views
+
+    def _travels_as_it_is(self, tensor: Tensor) -> bool:
+        fills_a_message = 0 < tensor.nbytes == _padded_bytes(tensor)
+        return fills_a_message and tensor.is_contiguous() and self.carrier == self.device
 
 
 def served_types(group: Any) -> list[str]:
@@ -163,15 +179,19 @@ def _padded_bytes(tensor: Tensor) -> int:
     return tensor.nbytes + -tensor.nbytes % _ALIGNMENT
 
 
+def _joined(parts: Sequence[Sequence[Tensor]]) -> list[Tensor]:
+    return [tensor for tensors in parts for tensor in tensors]
+
+
 def _copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     if targets:
         torch._foreach_copy_(list(targets), list(sources))
 
 
-def _then_copy(work: Any, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> Wait:
+def _then(work: Any, deliver: Wait) -> Wait:
     def wait() -> None:
         work.wait()
-        _copy(targets, sources)
+        deliver()
 
     return wait
 
