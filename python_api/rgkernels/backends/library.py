@@ -1,6 +1,6 @@
 """The library engine: a plan on torch's own batched products, in the dtype of the stacks."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -9,16 +9,21 @@ from rgkernels.core.plans import Plan, Run, steps_of
 
 # Below this side, float16's errors no longer average out, and float32 costs little more.
 MIN_FLOAT16_SIDE = 64
-# From this side, leaving out a quarter of a product on a CPU saves more than the copies cost.
+# From this side, leaving out a quarter of a wide product on a CPU saves more than the copies cost.
 _MIN_HALVED_SIDE = 512
 
 
 def iterate(
-    stacks: Sequence[Tensor], spares: Sequence[Tensor], plan: Plan, unit: float = 1.0
+    stacks: Sequence[Tensor],
+    spares: Sequence[Tensor],
+    plan: Plan,
+    unit: float = 1.0,
+    inspect: Callable[[Tensor], None] | None = None,
 ) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
     """Take `plan` on stacks that share their shorter side, and in which `unit` stands for 1.
 
     Each run writes to the `spares`, which then change places with the stacks. Returns the two.
+    `inspect` is shown the first Gram matrices.
     """
     first = stacks[0]
     side, batches = min(first.shape[1:]), [len(stack) for stack in stacks]
@@ -32,6 +37,9 @@ def iterate(
         for x, gram in zip(sources, r.split_with_sizes(batches), strict=True):
             lines = x if _is_wide(x) else x.mT
             _symmetric_product(gram, lines, lines.mT, 0, r_unit / unit**2)
+        if inspect:
+            inspect(r)
+            inspect = None
         product, scale = _factors(r, run, r_unit)
         for x, q, y in zip(sources, product.split_with_sizes(batches), spares, strict=True):
             operands = (q, x) if _is_wide(x) else (x, q)
@@ -71,7 +79,7 @@ def _factors(r: Tensor, run: Run, unit: float) -> tuple[Tensor, float]:
 def _symmetric_product(out: Tensor, x: Tensor, y: Tensor, beta: float, alpha: float) -> Tensor:
     """out <- beta out + alpha x y, where y is the transpose of x."""
     side = out.shape[1]
-    if not out.is_cpu or side < _MIN_HALVED_SIDE:
+    if not out.is_cpu or out.itemsize < 4 or side < _MIN_HALVED_SIDE:
         return out.baddbmm_(x, y, beta=beta, alpha=alpha)
     half = side // 2
     out[:, half:].baddbmm_(x[:, half:], y, beta=beta, alpha=alpha)

@@ -16,7 +16,7 @@ from rgkernels.core.operands import COMPUTE_DTYPE
 from rgkernels.core.plans import Plan
 
 # On a CPU, stacked products help small matrices only.
-_MAX_STACKED_ENTRIES = 1 << 17
+_MAX_STACKED_ENTRIES = 1 << 19
 # Between these, the squares of a matrix's entries add up in float32 with no care.
 _SAFE_NORMS = 1e-12, 1e18
 # The share is just above that of a Gaussian matrix at the largest aspect ratio for bfloat16.
@@ -103,26 +103,27 @@ def _iterated(x: Tensor, plan: Plan) -> Tensor:
 
 
 def _in_bfloat16(x: Tensor, plan: Plan, iteration: Iteration) -> Tensor:
-    narrow = x.bfloat16()
-    coherent = _rounds_coherently(narrow)
-    if not coherent.any():
-        return _iterated(narrow, plan)
+    narrow, found = x.bfloat16(), []
+    (result,), _ = library.iterate(
+        [narrow],
+        [torch.empty_like(narrow)],
+        plan,
+        inspect=lambda gram: found.append(_rounds_coherently(gram)),
+    )
+    if not found or not (coherent := found[0]).any():
+        return result
     (precise,) = engines([x], iteration._replace(precision="float32"))
-    for chosen, source, runs in ((coherent, x, precise.plan), (~coherent, narrow, plan)):
-        if chosen.any():
-            x[chosen] = _iterated(source[chosen], runs).float()
-    return x
+    return result.float().index_put_((coherent,), _iterated(x[coherent], precise.plan))
 
 
-def _rounds_coherently(x: Tensor) -> Tensor:
-    """Whether a few distinct values make up the heaviest row of each matrix's Gram matrix.
+def _rounds_coherently(gram: Tensor) -> Tensor:
+    """Whether a few distinct values make up the heaviest row of each Gram matrix.
 
     bfloat16 is accurate enough only because its errors average out. Those of equal entries, or of
     a few large ones, do not: on a constant matrix Polar Express would be off by up to 0.3.
     """
-    lines = x if x.shape[1] <= x.shape[2] else x.mT
-    heaviest = lines[torch.arange(len(x)), torch.linalg.vector_norm(lines, dim=2).argmax(1)]
-    energies = (heaviest.unsqueeze(1) @ lines.mT).squeeze(1).float().square_()
+    heaviest = gram.diagonal(dim1=1, dim2=2).argmax(1).view(-1, 1, 1)
+    energies = gram.take_along_dim(heaviest, 1).squeeze(1).float().square_()
     energies = energies.sort(descending=True).values
     distinct = (energies.diff(prepend=energies[:, :1]) != 0).cumsum(1)
     return (energies * (distinct < _FEW_VALUES)).sum(1) > _MOST_OF_A_ROW * energies.sum(1)
