@@ -4,7 +4,9 @@ import pytest
 import torch
 
 import rgkernels
+from rgkernels.backends import cpu
 from rgkernels.core.overrides import overriding
+from rgkernels.core.plans import ARITHMETIC
 from tests.accuracy import assert_bounded, plain_iteration, relative_error
 from tests.ops.test_polar import polar_on, schedules
 from tests.search import worst_case
@@ -38,6 +40,13 @@ def assert_no_breach_is_found(shape, schedule, **effort):
 @pytest.mark.parametrize("shape", [(48, 48), (64, 256)], ids=str)
 def test_a_quick_search_finds_no_breach(shape, schedule):
     assert_no_breach_is_found(shape, schedule, seed=0, starts=40, climbs=30)
+
+
+def test_the_search_finds_the_breach_of_a_plan_with_too_few_restarts(monkeypatch):
+    monkeypatch.setitem(ARITHMETIC, "int16", ARITHMETIC["int16"]._replace(later_gain=200))
+    monkeypatch.setattr(cpu, "iteration_row", cpu.iteration_row.__wrapped__)
+    with pytest.raises(AssertionError, match="Recipe"):
+        assert_no_breach_is_found((64, 256), "polar_express", seed=0, starts=40, climbs=30)
 
 
 @pytest.mark.slow
