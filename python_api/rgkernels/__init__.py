@@ -7,7 +7,7 @@ from rgkernels.ops.polar import polar
 from rgkernels.ops.signs import PackedSigns, ef21_update, pack_signs, unpack_signs
 from rgkernels.ops.trace_log import TraceLogNormal, trace_log_normal
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "PackedSigns",

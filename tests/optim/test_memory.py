@@ -69,7 +69,10 @@ def test_a_group_can_change_its_momentum_dtype_but_not_to_float16():
 
 @every_method
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_in_backward_is_backward_and_then_step(method, dtype):
+def test_in_backward_is_backward_and_then_step(method, dtype, monkeypatch):
+    # Each new optimizer would search the heap for a GradScaler.
+    monkeypatch.setattr(in_backward, "live_instances", lambda kind: [])
+
     def start():
         model = network().to(dtype)
         model.rare = nn.Parameter(torch.ones(3, 3, dtype=dtype))  # only the first micro-batch's
