@@ -33,7 +33,7 @@ def iterate_in_range(
     take: Callable[[Plan], Sequence[Tensor]], plan: Plan, owed: Sequence[Tensor]
 ) -> Sequence[Tensor]:
     """Call `take`, which returns the stacks, on each stretch of `plan`. Five steps are one."""
-    *earlier, last = _stretches(plan)
+    *earlier, last = stretches(plan)
     for stretch in earlier:
         for stack, debts in zip(take(stretch), owed, strict=True):
             paid = debts.clamp(min=1 / growth(*stretch))
@@ -42,7 +42,8 @@ def iterate_in_range(
     return take(last)
 
 
-def _stretches(plan: Plan) -> Iterator[Plan]:
+def stretches(plan: Plan) -> Iterator[Plan]:
+    """`plan` in pieces that amplify about as much as five default steps, at most."""
     stretch: Plan = ()
     for run in plan:
         if stretch and growth(*stretch, run) > _MAX_GROWTH:

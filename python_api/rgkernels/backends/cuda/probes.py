@@ -18,12 +18,13 @@ from rgkernels.backends.cuda.engine_rule import LIBRARY, Policy
 from rgkernels.backends.cuda.families import Family, family_of
 from rgkernels.backends.cuda.iterate import iterate
 from rgkernels.backends.cuda.workspace import Pile, place_slots, place_stacks
-from rgkernels.backends.float16 import UNIT
+from rgkernels.backends.float16 import UNIT, stretches
 from rgkernels.core.adamw import AdamWSettings, AdamWSlot
 from rgkernels.core.correction import Correction, Layer, Record
 from rgkernels.core.iteration import Iteration
 from rgkernels.core.layout import Layout
 from rgkernels.core.operands import COMPUTE_DTYPE, Settings, Slot, Stage, Stages
+from rgkernels.core.plans import steps_of
 
 # Several blocks of whole octets; then a stack, with strided parts whose rows are not aligned.
 _LAYOUTS = (
@@ -74,7 +75,11 @@ def normalization(device: torch.device, dtype: torch.dtype) -> None:
 def triton_family(
     device: torch.device, family: Family, piles: Sequence[Pile], policy: Policy
 ) -> None:
-    """On made-up matrices, since real ones may be zero, or too ill-conditioned to compare."""
+    """On made-up matrices, since real ones may be zero, or too ill-conditioned to compare.
+
+    Each stretch of the plan starts afresh. A long schedule amplifies rounding errors until two
+    sound engines disagree.
+    """
     generator = torch.Generator(device).manual_seed(0)
 
     def gaussian(*shape: int) -> Tensor:
@@ -90,14 +95,15 @@ def triton_family(
         spares = [torch.full_like(stack, torch.nan) for stack in stacks]
         return iterate(family, stacks, spares, owed, policy)
 
-    inputs = [made_up(*pile[2:]) for pile in piles]
-    trusted = results(
-        family_of(piles[0][3:], LIBRARY, policy.iteration), [*map(torch.clone, inputs)]
-    )
-    for result, expected in zip(results(family, inputs), trusted, strict=True):
-        error, peak = result.sub_(expected).abs_().max(), expected.abs().max()
-        if not error <= _ENGINE_TOLERANCE * peak:
-            raise Mismatch(f"it is off by {error:.2g} in values of up to {peak:.2g}")
+    for stretch in dict.fromkeys(stretches(family.plan)):
+        inputs = [made_up(*pile[2:]) for pile in piles]
+        iteration = policy.iteration._replace(steps=tuple(steps_of(*stretch)))
+        trusted = results(family_of(piles[0][3:], LIBRARY, iteration), [*map(torch.clone, inputs)])
+        ours = results(family._replace(plan=stretch), inputs)
+        for result, expected in zip(ours, trusted, strict=True):
+            error, peak = result.sub_(expected).abs_().max(), expected.abs().max()
+            if not error <= _ENGINE_TOLERANCE * peak:
+                raise Mismatch(f"it is off by {error:.2g} in values of up to {peak:.2g}")
 
 
 def adamw_step(device: torch.device, dtype: torch.dtype) -> None:
