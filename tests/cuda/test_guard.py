@@ -105,7 +105,7 @@ def test_one_wrong_tile_that_only_the_real_size_has_reaches_no_weight(
 
 def test_a_long_schedule_is_not_held_against_sound_kernels(unproven):
     with overriding(engine="triton"):
-        assert rgkernels.polar(torch.randn(24, 30), ns_steps=40).isfinite().all()
+        assert rgkernels.polar(torch.randn(8, 2, 9), ns_steps=40).isfinite().all()
     assert cuda.why_no_triton(unproven) is None
 
 
