@@ -7,7 +7,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import rgkernels
-from rgkernels.backends import fallback
+from rgkernels.backends import fallback, library
 from rgkernels.backends.fallback import engine_rule
 from rgkernels.core.iteration import DEFAULT_COEFFICIENTS, make_iteration
 from rgkernels.core.overrides import overriding
@@ -71,14 +71,18 @@ def test_float16_keeps_zeros_and_keeps_a_nan_to_its_matrix(device, eps):
     assert result[2].isfinite().all()
 
 
-def test_float16_takes_sixty_n_cubed_on_torchs_own_float16_products():
+def operations_in_place(stack, iteration=ITERATION):
+    aten = torch.ops.aten
     with FlopCounterMode(display=False) as counter:
-        counter.flop_registry[torch.ops.aten.baddbmm_] = counter.flop_registry[
-            torch.ops.aten.baddbmm
-        ]
-        y = torch.randn(2, 64, 256)
-        fallback.polar([y], [y], ITERATION._replace(precision="float16"))
-    assert counter.get_total_flops() == 2 * 60 * 64**3
+        formulas = counter.flop_registry
+        formulas |= {aten.baddbmm_: formulas[aten.baddbmm], aten.addmm_: formulas[aten.addmm]}
+        fallback.polar([stack], [stack], iteration)
+    return counter.get_total_flops()
+
+
+def test_float16_takes_sixty_n_cubed_on_torchs_own_float16_products():
+    y = torch.randn(2, 64, 256)
+    assert operations_in_place(y, ITERATION._replace(precision="float16")) == 2 * 60 * 64**3
     assert torch.equal(64 * y, (64 * y).half().float())
 
 
@@ -97,6 +101,19 @@ def test_bfloat16_is_ahead_of_the_plain_iteration_on_square_spiked_matrices(spik
         y = spiked_matrix(192, 192, [1] * spikes, bulk=0.002)
         with overriding(backend="torch", engine="bfloat16"):
             assert_contract(rgkernels.polar(y), y)
+
+
+@pytest.mark.parametrize("engine", ["bfloat16", "float32"])
+@pytest.mark.parametrize("shape", [(1, 1100, 515), (2, 777, 800)], ids=str)
+def test_large_symmetric_products_go_in_strips_and_keep_the_contract(monkeypatch, engine, shape):
+    stack = torch.randn(shape)
+    results = stack.clone()
+    with overriding(engine=engine):
+        operations = operations_in_place(results)
+        for result, y in zip(results, stack, strict=True):
+            assert_contract(result, y)
+        monkeypatch.setattr(library, "_MAX_STRIPS", 1)
+        assert operations < operations_in_place(stack)
 
 
 def test_only_the_coherent_matrices_of_a_stack_leave_bfloat16():

@@ -9,8 +9,9 @@ from rgkernels.core.plans import Plan, Run, steps_of
 
 # Below this side, float16's errors no longer average out, and float32 costs little more.
 MIN_FLOAT16_SIDE = 64
-# From this side, leaving out a quarter of a wide product on a CPU saves more than the copies cost.
-_MIN_HALVED_SIDE = 512
+# A CPU takes a symmetric product in strips that end at the diagonal, which saves up to 3/8 of it.
+# Thinner strips, more of them, or a smaller operand lose as much in their rate and in the copies.
+_MIN_STRIP, _MAX_STRIPS, _STRIP_GRAIN, _MIN_STRIPPED_BYTES = 256, 4, 32, 1 << 20
 
 
 def iterate(
@@ -79,12 +80,17 @@ def _factors(r: Tensor, run: Run, unit: float) -> tuple[Tensor, float]:
 def _symmetric_product(out: Tensor, x: Tensor, y: Tensor, beta: float, alpha: float) -> Tensor:
     """out <- beta out + alpha x y, where y is the transpose of x."""
     side = out.shape[1]
-    if not out.is_cpu or out.itemsize < 4 or side < _MIN_HALVED_SIDE:
+    strips = min(side // _MIN_STRIP, _MAX_STRIPS)
+    is_large = strips > 1 and x[0].nbytes >= _MIN_STRIPPED_BYTES
+    if not (is_large and out.is_cpu) or out.dtype == torch.float16:
         return out.baddbmm_(x, y, beta=beta, alpha=alpha)
-    half = side // 2
-    out[:, half:].baddbmm_(x[:, half:], y, beta=beta, alpha=alpha)
-    out[:, :half, :half].baddbmm_(x[:, :half], y[:, :, :half], beta=beta, alpha=alpha)
-    out[:, :half, half:] = out[:, half:, :half].mT
+    height = -(-side // (strips * _STRIP_GRAIN)) * _STRIP_GRAIN
+    # One matrix at a time, since the batched product copies a strided result.
+    for square, left, right in zip(out, x, y, strict=True):
+        for top in range(0, side, height):
+            end = top + height
+            square[top:end, :end].addmm_(left[top:end], right[:, :end], beta=beta, alpha=alpha)
+            square[:top, top:end] = square[top:end, :top].T
     return out
 
 
