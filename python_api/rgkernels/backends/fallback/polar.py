@@ -27,7 +27,7 @@ def polar(sources: Sequence[Tensor], targets: Sequence[Tensor], iteration: Itera
     with without_autocast(sources[0].device):
         for stack, outputs in stacked(sources, targets):
             (engine,) = engines([stack], iteration)
-            result = _polar(stack, engine, iteration)
+            result = _polar(stack, stack if len(outputs) > 1 else outputs[0], engine, iteration)
             torch._foreach_copy_(outputs, result.split([len(output) for output in outputs]))
 
 
@@ -60,10 +60,13 @@ def narrowed(stack: Tensor, iteration: Iteration) -> tuple[Tensor, Tensor]:
     return scaled * gain, level.div_(stored).flatten()
 
 
-def unit_norm(stack: Tensor, eps: float = 0.0, margin: float = 1.0) -> Tensor:
+def unit_norm(
+    stack: Tensor, eps: float = 0.0, margin: float = 1.0, out: Tensor | None = None
+) -> Tensor:
     """Y / (margin max(|Y|, eps)) for each matrix, with no overflow or underflow in the norm."""
     scaled, norm, peak = _measured(stack)
-    return scaled / (norm.clamp_(min=eps / peak).clamp_(min=torch.finfo(norm.dtype).tiny) * margin)
+    norm.clamp_(min=eps / peak).clamp_(min=torch.finfo(norm.dtype).tiny)
+    return torch.div(scaled, norm * margin, out=out)
 
 
 def _measured(stack: Tensor) -> tuple[Tensor, Tensor, Any]:
@@ -86,13 +89,15 @@ def _are_safe(norms: Tensor) -> bool:
     return all(_SAFE_NORMS[0] < norm < _SAFE_NORMS[1] for norm in norms.flatten().tolist())
 
 
-def _polar(stack: Tensor, engine: Engine, iteration: Iteration) -> Tensor:
+def _polar(stack: Tensor, spent: Tensor, engine: Engine, iteration: Iteration) -> Tensor:
+    """`spent` may be overwritten, which spares a CPU the page faults of a fresh tensor."""
     stack = stack.to(COMPUTE_DTYPE[stack.dtype])
     if engine.name == "svd":
         return _exact(stack)
     if engine.name == "float16":
         return _in_float16(stack, engine.plan, iteration)
-    x = unit_norm(stack, iteration.eps, iteration.margin)
+    out = spent if spent.dtype == stack.dtype and spent.is_contiguous() else None
+    x = unit_norm(stack, iteration.eps, iteration.margin, out)
     if engine.name == "bfloat16":
         return _in_bfloat16(x, engine.plan, iteration)
     return _iterated(x, engine.plan)
