@@ -1,6 +1,6 @@
 """Draw the README's chart from the benchmark's results.
 
-rgkernels bench --seconds 90 --json > benchmarks/results/cpu.json
+rgkernels bench --compile --seconds 200 --json > benchmarks/results/cpu.json
 python -m benchmarks.chart
 """
 
