@@ -138,7 +138,13 @@ def test_a_file_with_no_state_dict_says_what_to_save(tmp_path, saved):
 @pytest.mark.filterwarnings("ignore")
 def test_a_file_that_only_unpickling_could_read_says_how_to_save_it(tmp_path):
     torch.save(WEIGHTS, tmp_path / "pickle_protocol", pickle_protocol=5)
-    torch.jit.script(nn.Linear(3, 4)).save(tmp_path / "TorchScript")
+    with zipfile.ZipFile(tmp_path / "TorchScript", "w") as archive:
+        # What torch.jit.script(nn.Identity()) stored, before torch dropped that function.
+        archive.writestr(
+            "model/data.pkl",
+            b"\x80\x02c__torch__.torch.nn.modules.linear\nIdentity\nq\x00)\x81"
+            b"}(X\x08\x00\x00\x00trainingq\x01\x88X\x16\x00\x00\x00_is_full_backward_hookq\x02Nubq\x03.",
+        )
     torch.save({"a": TwoTensor(torch.eye(3), torch.eye(3))}, tmp_path / "subclasses")
     for path in tmp_path.iterdir():
         with pytest.raises(ValueError, match=f"{path.name} .*{path.name}.*: save"):

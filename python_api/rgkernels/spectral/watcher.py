@@ -22,13 +22,13 @@ def watch(matrix: np.ndarray, eigenvalues: np.ndarray, randomize: bool) -> dict[
 
     If it raised, `status` has the error.
     """
-    # It would pool a convolution's eigenvalues and skip other layers, so each is a Linear here.
-    layer = nn.Linear(1, 1, bias=False, device="meta")
-    layer.out_features, layer.in_features = matrix.shape
-    layer.weight = nn.Parameter(torch.from_numpy(matrix), requires_grad=False)
     with silence(), fixed_shuffles() if randomize else nullcontext(), _patched(eigenvalues):
         from weightwatcher import WeightWatcher
 
+        # It would pool a convolution's eigenvalues and skip other layers, so each is a Linear here.
+        layer = nn.Linear(0, 0, bias=False, device="cpu")  # an empty one draws no random numbers
+        layer.out_features, layer.in_features = matrix.shape
+        layer.weight = nn.Parameter(torch.from_numpy(matrix), requires_grad=False)
         try:
             details = WeightWatcher(model=nn.Sequential(layer)).analyze(
                 ERG=True,
