@@ -18,6 +18,8 @@ from rgkernels.core.tables import Tiling
 _STEPS_A_LAUNCH = 5
 # With the registers of fewer, a tile of 128 has no room for its addends.
 _TWIN_WARPS = 8
+# Triton 3.9 warns unless it is told, and plans to stop fusing by default.
+_FUSED = {"enable_fp_fusion": True}
 
 
 class _Symmetric(NamedTuple):
@@ -37,6 +39,7 @@ def iterate_whole(stack: Tensor, plan: Plan) -> None:
             TILE=tile,
             num_warps=WHOLE_TILES[tile],
             maxnreg=_max_registers(tile),
+            **_FUSED,
         )
 
 
@@ -89,6 +92,7 @@ class _Products:
             "num_warps": tiling.warps,
             "num_stages": tiling.stages,
             "maxnreg": _max_registers(tile),
+            **_FUSED,
         }
 
     def gram(self, stacks: Sequence[Tensor]) -> _Symmetric:
@@ -103,7 +107,14 @@ class _Products:
                 parts = x.new_empty((blocks, pieces, self.tile**2), dtype=torch.float32)
                 self.kernels.gram_parts[blocks, pieces](x, parts, rows, cols, length, **options)
                 self.kernels.store_gram[(blocks,)](
-                    parts.sum(1), *r, first, self.side, 1 / UNIT, TILE=self.tile, num_warps=8
+                    parts.sum(1),
+                    *r,
+                    first,
+                    self.side,
+                    1 / UNIT,
+                    TILE=self.tile,
+                    num_warps=8,
+                    **_FUSED,
                 )
             first += batch
         return r

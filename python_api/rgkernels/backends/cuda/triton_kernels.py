@@ -159,8 +159,8 @@ def symmetric_product(
     of_a = tl.load(a_diagonal + start + top + lanes) + w[1]
     of_b = tl.load(b_diagonal + start + left + lanes) + w[0]
     # The other terms come first: after the loop there would be no registers left for them.
-    total = _rest(a, top, left, side, TILE) * of_b[None, :]
-    total += _rest(b, top, left, side, TILE) * of_a[:, None]
+    total = _rest(b, top, left, side, TILE) * of_a[:, None]
+    total += _rest(a, top, left, side, TILE) * of_b[None, :]
     if THIRD:
         total += w[2] * _rest(d + start * side, top, left, side, TILE)
     total = _add_product(total, a, top, side, b, left, side, side, False, False, TILE, DEPTH)
@@ -251,7 +251,8 @@ def all_steps(x, count, coefficients, unit, STEPS: tl.constexpr, TILE: tl.conste
             b = tl.where(step == row, coefficients[3 * row + 1], b)
             c = tl.where(step == row, coefficients[3 * row + 2], c)
         weights = of_r + b / 2
-        square = tl.dot(r, r, r.to(tl.float32) * (weights[:, None] + weights[None, :]))
+        wide = r.to(tl.float32)
+        square = tl.dot(r, r, wide * weights[:, None] + wide * weights[None, :])
         z, of_z = _split(square * c, TILE)
         of_z += c * of_r * (of_r + b) + a
         total = tl.dot(z, iterate, of_z[:, None] * iterate.to(tl.float32))
